@@ -1,0 +1,5 @@
+"""`python -m drl`."""
+
+from drl.cli import main
+
+main()

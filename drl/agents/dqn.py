@@ -1,0 +1,93 @@
+"""Deep Q-learning. With a linear or tabular network it is Q-learning with replay."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from drl.core.errors import NumericalError
+from drl.core.records import State, Transitions
+from drl.nets import Optimizer, TargetNetwork
+from drl.ops.masks import masked
+from drl.ops.value_losses import ValueLoss, huber_loss, q_learning_target, value_of
+
+_METRICS = ("q", "loss", "gradient_norm")  # in the order in which a NaN spreads
+
+
+class DQN:
+    """`act` and `update` touch only tensors, so the caller may capture them as graphs."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        optimizer: Optimizer,
+        *,
+        batch_size: int = 32,
+        loss: ValueLoss = huber_loss,
+        double: bool = False,
+        target_mix: float = 1.0,
+        max_gradient_norm: float = math.inf,
+    ) -> None:
+        self.network = network
+        self.target = TargetNetwork(network, target_mix)
+        self.optimizer = optimizer
+        self.batch_size = batch_size
+        self.device = optimizer.parameters[0].device
+        self._loss = loss
+        self._double = double
+        self._max_gradient_norm = max_gradient_norm
+        self._metric_sums = torch.zeros(len(_METRICS), device=self.device)
+        self._metric_count = torch.zeros((), device=self.device)
+
+    @torch.no_grad()
+    def act(self, observations: Tensor, mask: Tensor) -> Tensor:
+        """The best legal action for each observation."""
+        return masked(self.network(observations), mask).argmax(1)
+
+    def update(self, batch: Transitions[Tensor]) -> None:
+        """One gradient step for every `batch_size` transitions. They share one pass of the target network."""
+        with torch.no_grad():
+            next_q = self.target(batch.next_observation)
+            choosing_q = self.network(batch.next_observation) if self._double else next_q
+            targets = q_learning_target(batch.reward, batch.discount, next_q, batch.next_mask, choosing_q)
+
+        for start in range(0, len(targets), self.batch_size):
+            rows = slice(start, start + self.batch_size)
+            q = value_of(self.network(batch.observation[rows]), batch.action[rows])
+            loss = self._loss(q, targets[rows]).mean()
+            gradients = self.optimizer.gradients(loss)
+            if rows.stop >= len(targets):  # measuring the last step alone is enough for a chart
+                self._record(q.detach().mean(), loss.detach(), _norm(gradients))
+            if self._max_gradient_norm < math.inf:
+                torch._foreach_mul_(gradients, (self._max_gradient_norm / _norm(gradients)).clamp(max=1))
+            self.optimizer.step(gradients)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means since the last call, or nothing if there was no update. This waits for the device."""
+        count, sums = self._metric_count.item(), self._metric_sums.tolist()
+        self._metric_count.zero_()
+        self._metric_sums.zero_()
+        for name, total in zip(_METRICS, sums, strict=True):
+            if not math.isfinite(total):
+                raise NumericalError(f"train/{name} is {total}; try a lower optimizer.learning_rate")
+        return {name: total / count for name, total in zip(_METRICS, sums, strict=True) if count}
+
+    def _record(self, *metrics: Tensor) -> None:
+        self._metric_sums.add_(torch.stack(metrics))
+        self._metric_count.add_(1)
+
+    def state_dict(self) -> State:
+        return {
+            "network": self.network.state_dict(),
+            "target": self.target.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.network.load_state_dict(state["network"])
+        self.target.load_state_dict(state["target"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))

@@ -1,0 +1,1 @@
+"""Records, schedules, seeds and graph capture: what every other layer shares."""

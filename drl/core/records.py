@@ -1,0 +1,71 @@
+"""The data that the parts hand to each other."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+# What `state_dict` returns: nested dicts whose leaves are tensors, arrays, blocks or JSON values.
+State: TypeAlias = dict[str, Any]
+
+Column = TypeVar("Column")
+
+
+class TimeStep(NamedTuple):
+    """What a batch of environments shows after one action each. Every field has a row for each environment.
+
+    An episode's final observation has a row of its own. The next row is `first`: it opens a new episode,
+    is no transition, and is neither learned from nor counted as a step.
+    """
+
+    observation: Array
+    mask: Array  # the actions that are legal from here
+    action: Array  # the action that led here, as the environment really took it
+    reward: Array  # never clipped
+    first: Array
+    terminated: Array
+    truncated: Array
+    life_lost: Array  # ends the learner's episode while the game goes on
+    score: Array  # the episode's sum of rewards so far
+    length: Array  # the episode's steps so far
+
+    @property
+    def last(self) -> Array:
+        return self.terminated | self.truncated
+
+
+class Transitions(NamedTuple, Generic[Column]):
+    """A batch to learn from. Its target is `reward + discount * value(next_observation)`."""
+
+    observation: Column
+    action: Column
+    reward: Column  # discounted and summed over up to n steps
+    discount: Column  # γ to the power of the steps summed, or 0 after a terminal state
+    next_observation: Column
+    next_mask: Column
+
+
+class Episode(NamedTuple):
+    """A whole game, with its real score."""
+
+    ended_at_step: int
+    score: float
+    length: int
+
+
+class Block(NamedTuple):
+    """A piece of a large state, read on demand so that saving and loading never hold a second copy.
+
+    The contents change only when `revision` does, which lets a checkpoint skip what it has already written.
+    """
+
+    revision: int
+    read: Callable[[], dict[str, Array]]
+
+
+def any_true(flags: Array) -> bool:
+    """`flags.any()`, at a fifth of its cost on the tiny arrays of a training loop."""
+    return bool(np.count_nonzero(flags))

@@ -1,0 +1,20 @@
+"""Environments: Gymnasium's and ALE's behind one batched interface, and the means to resume them."""
+
+from drl.envs.atari import AtariEnv, AtariVector
+from drl.envs.gym import GymVector
+from drl.envs.resumable import ResumableEnvs
+from drl.envs.source import EnvFunction, EnvSource, find_env
+from drl.envs.spaces import Spaces
+from drl.envs.vector import VectorEnv
+
+__all__ = [
+    "AtariEnv",
+    "AtariVector",
+    "EnvFunction",
+    "EnvSource",
+    "GymVector",
+    "ResumableEnvs",
+    "Spaces",
+    "VectorEnv",
+    "find_env",
+]

@@ -1,0 +1,154 @@
+"""Atari on ALE's native vector environment, which skips frames, takes their maximum and resizes in C++."""
+
+import ctypes
+import os
+from typing import Any, Literal, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium.spaces import Box, Discrete
+
+from drl.core.records import Array, any_true
+from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs.spaces import Spaces
+from drl.envs.vector import MAX_ENVS, NO_SEED, Outcome, VectorEnv
+
+# sticky: actions repeat with probability 0.25. classic: no-op starts, FIRE pressed, and lives as episodes.
+Protocol: TypeAlias = Literal["sticky", "classic"]
+
+FRAMES_PER_STEP = 4
+MAX_EPISODE_STEPS = 108_000 // FRAMES_PER_STEP
+STACK = 4
+SCREEN = (84, 84)
+
+
+def playable_games() -> dict[str, str]:
+    """ROM names, with the names that ids use. Two-player ROMs, which end the process, are not registered."""
+    return {spec.kwargs["game"]: spec.name for spec in gym.registry.values() if spec.namespace == "ALE"}
+
+
+class AtariVector(VectorEnv):
+    """Emulators of one game, which run on their own threads between `send` and `recv`.
+
+    Each step gives one 84×84 grey frame, in shape [1, 84, 84], and the real reward.
+    """
+
+    stack = STACK
+
+    def __init__(
+        self,
+        game: str,
+        num_envs: int,
+        *,
+        protocol: Protocol = "sticky",
+        full_action_space: bool = False,
+        max_episode_steps: int = MAX_EPISODE_STEPS,
+        threads: int = 1,
+    ) -> None:
+        self._ale: AtariVectorEnv | None = None
+        if game not in playable_games():
+            raise ValueError(f"{game!r} is not the ROM name of a one-player Atari game, such as 'space_invaders'")
+        if protocol not in ("sticky", "classic"):
+            raise ValueError(f"protocol must be 'sticky' or 'classic', not {protocol!r}")
+        if not (1 <= num_envs <= MAX_ENVS and threads >= 1 and 1 <= max_episode_steps < 2**29):
+            raise ValueError(f"need 1 to {MAX_ENVS} environments, a thread, and a step limit from 1 to 2**29")
+        self._classic = protocol == "classic"
+        self._process = os.getpid()
+        ALEInterface.setLoggerMode(LoggerMode.Error)  # or each emulator prints a banner
+        self._ale = AtariVectorEnv(
+            game,
+            num_envs,
+            num_threads=min(threads, num_envs),
+            frameskip=FRAMES_PER_STEP,
+            max_num_frames_per_episode=max_episode_steps * FRAMES_PER_STEP,
+            full_action_space=full_action_space,
+            repeat_action_probability=0.0 if self._classic else 0.25,
+            noop_max=31 if self._classic else 0,  # an exclusive bound
+            stack_num=1,  # ALE pads its stacks with zeros, and they would be 4 times as much to copy
+            reward_clipping=False,  # it would hide the real score
+            use_fire_reset=False,  # it lasts one frame, and is not repeated after a lost life
+        )
+        action_set = self._ale.ale.get_action_set()
+        super().__init__(num_envs, Spaces(Box(0, 255, (STACK, *SCREEN), np.uint8), Discrete(len(action_set))))
+        self._fire = action_set.index(Action.FIRE) if self._classic and Action.FIRE in action_set else None
+        self._all_legal = np.ones((num_envs, len(action_set)), bool)
+        self._lives = np.zeros(num_envs, np.int32)
+
+    def _emulators(self) -> AtariVectorEnv:
+        if self._ale is None:
+            raise RuntimeError("these Atari environments are closed")
+        if os.getpid() != self._process:
+            raise RuntimeError("Atari environments do not survive fork. Make them in the process that uses them.")
+        return self._ale
+
+    def _send(self, actions: Array, restarting: Array, seeds: Array | None) -> None:
+        if self._fire is not None and self.latest is not None:
+            actions[self.latest.first | self.latest.life_lost] = self._fire
+        stepping = seeds is None or any_true(seeds == NO_SEED)
+        if stepping:
+            self._emulators().send(actions)
+        self._orders = actions, restarting, seeds, stepping
+
+    def _recv(self) -> Outcome:
+        ale = self._emulators()
+        actions, restarting, seeds, stepping = self._orders
+        if stepping:
+            frames, rewards, terminated, truncated, info = ale.recv()
+            lives = info["lives"]
+        else:
+            frames = np.empty((self.num_envs, 1, *SCREEN), np.uint8)
+            rewards, lives = np.zeros((2, self.num_envs), np.int32)
+            terminated, truncated = np.zeros((2, self.num_envs), bool)
+
+        if seeds is not None and any_true(seeded := seeds != NO_SEED):
+            reset_frames, info = ale.reset(seed=seeds[seeded], options={"reset_mask": seeded})
+            frames[seeded], lives[seeded] = reset_frames[seeded], info["lives"][seeded]
+        if any_true(restarting):
+            rewards[restarting] = terminated[restarting] = truncated[restarting] = 0
+
+        # Some games show no lives for a few frames before they end. That is one ending, not two.
+        life_lost = (lives < self._lives) & (lives > 0) & ~restarting & self._classic
+        self._lives = lives
+        return Outcome(frames, self._all_legal, actions, rewards, terminated, truncated, life_lost)
+
+    def close(self) -> None:
+        if self._ale is not None and os.getpid() != self._process:
+            # Freeing it would wait for ever on threads that the fork did not copy, so it is kept for good.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._ale))
+        self._ale = None  # ALE's own close does nothing
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class AtariEnv(gym.Env[Array, int]):
+    """One preprocessed game as a Gymnasium environment: 84×84 grey frames, whole games and real rewards.
+
+    It takes `AtariVector`'s options. `drl.make_env` adds the stack of 4 frames.
+    """
+
+    def __init__(self, game: str, **options: Any) -> None:
+        self._game = AtariVector(game, 1, **options)
+        self.observation_space = Box(0, 255, SCREEN, np.uint8)
+        self.action_space = Discrete(self._game.spaces.num_actions)  # type: ignore[assignment]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        latest = self._game.latest
+        if seed is None and latest is not None and latest.last[0]:
+            step = self._game.step([0])  # the emulator's own restart, which is far quicker than seeding it
+        else:
+            step = self._game.reset(self.np_random.integers(ENV_SEED_LIMIT, size=1))
+        return step.observation[0, 0], {}
+
+    def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        if self._game.latest is None or self._game.latest.last[0]:
+            raise gym.error.ResetNeeded("No game is under way. Call reset first.")
+        step = self._game.step([action])
+        info = {"life_lost": bool(step.life_lost[0])}
+        return (step.observation[0, 0], float(step.reward[0]), bool(step.terminated[0]), bool(step.truncated[0]), info)
+
+    def close(self) -> None:
+        self._game.close()

@@ -1,0 +1,95 @@
+"""Saving environments that have no snapshots: remember each one's seed and the actions since, and replay them."""
+
+import zlib
+
+import numpy as np
+
+from drl.core.records import Array, State, TimeStep, any_true
+from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs.vector import NO_SEED, VectorEnv
+
+
+class ResumableEnvs:
+    """Seeds a batch of environments and keeps its journal. Call `recv` first: the reset is already sent.
+
+    An environment gets a fresh seed at the first end of an episode after `reseed_steps` steps of its own.
+    That bounds the journal, and so the time to resume, however long the run.
+    """
+
+    def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0) -> None:
+        self.envs = envs
+        self.diverged = 0  # environments that did not come back to their saved state, and were restarted
+        self._rng = rng
+        self._reseed_steps = reseed_steps
+        self._journal: list[Array] = []  # the actions of the latest sends
+        self._sends = 0
+        self._seeds = np.zeros(envs.num_envs, np.int64)
+        self._seeded_at = np.zeros(envs.num_envs, np.int64)  # the send that carried each seed
+        self._send(np.zeros(envs.num_envs, np.int64), np.ones(envs.num_envs, bool))
+
+    @property
+    def steps_under_way(self) -> int:
+        """How many of the rows that `recv` will give are real steps, not openings of episodes."""
+        assert self.envs.restarting is not None
+        return self.envs.num_envs - int(np.count_nonzero(self.envs.restarting))
+
+    def recv(self) -> TimeStep:
+        return self.envs.recv()
+
+    def send(self, actions: Array) -> None:
+        assert self.envs.latest is not None
+        reseeding = self.envs.latest.last
+        if any_true(reseeding):
+            reseeding &= self._sends - self._seeded_at > self._reseed_steps
+        self._send(actions, reseeding)
+
+    def _send(self, actions: Array, reseeding: Array) -> None:
+        self._sends += 1
+        self._journal.append(actions)
+        if not any_true(reseeding):
+            self.envs.send(actions)
+            return
+        self._reseed(reseeding)
+        self.envs.send(actions, np.where(reseeding, self._seeds, NO_SEED))
+
+    def _reseed(self, which: Array) -> None:
+        self._seeds[which] = self._rng.integers(ENV_SEED_LIMIT, size=np.count_nonzero(which))
+        self._seeded_at[which] = self._sends
+        del self._journal[: int(self._seeded_at.min()) - self._sends - 1]
+
+    def state_dict(self) -> State:
+        """Taken between `send` and `recv`."""
+        return {
+            "rng": self._rng.bit_generator.state,
+            "journal": np.array(self._journal, np.int32),
+            "sends": self._sends,
+            "seeds": self._seeds.copy(),
+            "seeded_at": self._seeded_at.copy(),
+            "fingerprints": self._fingerprints(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        self._journal = list(state["journal"].astype(np.int64))
+        self._sends = state["sends"]
+        self._seeds, self._seeded_at = state["seeds"].copy(), state["seeded_at"].copy()
+
+        # The batch moves in step, so an environment with a short journal plays idly until its seed is due.
+        everyone = np.arange(self.envs.num_envs)
+        for send, recorded in enumerate(self._journal, self._sends - len(self._journal) + 1):
+            mask = self.envs.recv().mask
+            if send == self._sends:
+                lost = (self._seeded_at < send) & (self._fingerprints() != state["fingerprints"])
+                self.diverged = int(np.count_nonzero(lost))
+                if self.diverged:
+                    self._reseed(lost)
+            actions = np.where(mask[everyone, recorded], recorded, mask.argmax(1))
+            self.envs.send(actions, np.where(self._seeded_at == send, self._seeds, NO_SEED))
+
+    def _fingerprints(self) -> Array:
+        """A checksum for each environment, of what it last showed."""
+        step = self.envs.latest
+        if step is None:
+            return np.zeros(self.envs.num_envs, np.int64)
+        rows = zip(step.observation, step.mask, step.score, step.length, step.last, strict=True)
+        return np.array([zlib.crc32(b"".join(field.tobytes() for field in row)) for row in rows], np.int64)

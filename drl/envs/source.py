@@ -1,0 +1,191 @@
+"""From what a user calls an environment, to the means of making it."""
+
+import difflib
+import json
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.wrappers import FrameStackObservation, TimeLimit
+
+from drl.core.errors import UserError
+from drl.envs import atari
+from drl.envs.gym import Env, GymVector
+from drl.envs.spaces import Spaces
+from drl.envs.vector import VectorEnv
+
+EnvFunction: TypeAlias = Callable[[], Env]
+
+DEFAULT_MAX_EPISODE_STEPS = 10_000  # for environments that register no limit of their own
+LONGEST_EPISODE_STEPS = 100_000_000
+
+# A function cannot be saved. Its runs carry a name with this prefix, which only tells them apart.
+FUNCTION_PREFIX = "function/"
+
+_ATARI_ID = re.compile(r"(ale_py:)?(ale/)?(?P<game>.+?)(?P<variant>noframeskip|deterministic)?(-v(?P<version>[045]))?")
+
+
+class EnvSource(ABC):
+    """Makes one kind of environment, singly for playing and in batches for training."""
+
+    name: str
+    spaces: Spaces
+    max_episode_steps: int
+    protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
+
+    @abstractmethod
+    def single(self) -> Env: ...
+
+    @abstractmethod
+    def vector(self, num_envs: int, threads: int = 1) -> VectorEnv: ...
+
+    @property
+    def family(self) -> str:
+        """Which of a recipe's files suits it: atari, image, discrete or vector."""
+        return "atari" if self.protocol else self.spaces.kind
+
+
+def find_env(
+    env: str | EnvFunction, options: Mapping[str, Any] | None = None, max_episode_steps: int | None = None
+) -> EnvSource:
+    """`env` is a Gymnasium id, `module:Id`, any spelling of an Atari game, or a function that makes one."""
+    options = dict(options or {})
+    if max_episode_steps is not None and not 1 <= max_episode_steps <= LONGEST_EPISODE_STEPS:
+        raise UserError(f"max_episode_steps must be from 1 to {LONGEST_EPISODE_STEPS:,}, not {max_episode_steps}.")
+    if "max_episode_steps" in options:
+        raise UserError("max_episode_steps is a setting of its own. Move it out of env_options.")
+    if isinstance(env, str):
+        name = env.strip()
+        if found := _atari_game(name):
+            return _AtariSource(*found, options, max_episode_steps)
+        return _GymSource(name, _registered(name, options), max_episode_steps)
+    if isinstance(env, gym.Env) or not callable(env):
+        raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")
+    if options:
+        raise UserError("env_options go with an id. Give a function its arguments yourself.")
+    return _GymSource(None, lambda limit: _limited(env(), limit), max_episode_steps)
+
+
+def module_of(name: str) -> str | None:
+    """The user's module that `find_env` would import for this id."""
+    module, colon, _ = name.strip().rpartition(":")
+    return module if colon and module != "ale_py" else None
+
+
+def import_user_module(module: str) -> None:
+    try:
+        import_module(module)
+    except (ModuleNotFoundError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot import {module!r}: {error}. Install it, or run from its folder.") from error
+
+
+class _AtariSource(EnvSource):
+    def __init__(self, game: str, protocol: atari.Protocol, options: dict[str, Any], limit: int | None) -> None:
+        full_action_space = options.pop("full_action_space", False)
+        if options or not isinstance(full_action_space, bool):
+            raise UserError(
+                "Atari's only env_option is full_action_space, true or false. The id chooses the protocol: "
+                "ALE/Pong-v5 is sticky and PongNoFrameskip-v4 is classic."
+            )
+        title = atari.playable_games()[game]
+        self.name = f"ALE/{title}-v5" if protocol == "sticky" else f"{title}NoFrameskip-v4"
+        self.protocol = protocol
+        self.max_episode_steps = limit or atari.MAX_EPISODE_STEPS
+        self._game = game
+        self._options: dict[str, Any] = {
+            "protocol": protocol,
+            "full_action_space": full_action_space,
+            "max_episode_steps": self.max_episode_steps,
+        }
+        with closing(self.vector(1)) as probe:
+            self.spaces = probe.spaces
+
+    def single(self) -> Env:
+        return FrameStackObservation(atari.AtariEnv(self._game, **self._options), atari.STACK)
+
+    def vector(self, num_envs: int, threads: int = 1) -> VectorEnv:
+        return atari.AtariVector(self._game, num_envs, threads=threads, **self._options)
+
+
+class _GymSource(EnvSource):
+    def __init__(self, name: str | None, make: Callable[[int | None], Env], limit: int | None) -> None:
+        self._make = make
+        with closing(make(None)) as probe:
+            self.spaces = Spaces(probe.observation_space, probe.action_space)
+            self.name = name or _function_name(probe, self.spaces)
+            self.max_episode_steps = limit or _own_limit(probe) or DEFAULT_MAX_EPISODE_STEPS
+
+    def single(self) -> Env:
+        return self._make(self.max_episode_steps)
+
+    def vector(self, num_envs: int, threads: int = 1) -> VectorEnv:
+        return GymVector([self.single() for _ in range(num_envs)])
+
+
+def _atari_game(name: str) -> tuple[str, atari.Protocol] | None:
+    match = _ATARI_ID.fullmatch(name.lower())
+    if match is None:
+        return None
+    spelling = re.sub(r"[-_ *'.]", "", match["game"])
+    game = next((rom for rom in atari.playable_games() if rom.replace("_", "") == spelling), None)
+    if game is None:
+        return None
+    others = [spec.id for spec in gym.registry.values() if "ale_py" not in str(spec.entry_point)]
+    if name in others:
+        return None
+    if namesakes := [other for other in others if other.lower().rpartition("-v")[0] == name.lower()]:
+        raise UserError(f"{name!r} could be {namesakes[0]} or ALE/{atari.playable_games()[game]}-v5. Use the full id.")
+    classic = match["version"] == "4" or (match["version"] is None and match["variant"] is not None)
+    return game, "classic" if classic else "sticky"
+
+
+def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], Env]:
+    if name.startswith(FUNCTION_PREFIX):
+        raise UserError("This run's environment came from a Python function. Pass it again from Python, as env=.")
+    if (module := module_of(name)) is not None:
+        import_user_module(module)
+    env_id = name.rpartition(":")[2]
+    if env_id not in gym.registry:
+        known = {key.lower(): key for key in [*atari.playable_games(), *gym.registry]}
+        nearest = difflib.get_close_matches(env_id.lower(), known, 1)
+        advice = f"Did you mean {known[nearest[0]]}?" if nearest else "For one of your own, write module:Id."
+        raise UserError(f"There is no environment called {env_id!r}. {advice}")
+
+    def make(limit: int | None) -> Env:
+        try:
+            return gym.make(env_id, max_episode_steps=limit, **options)
+        except (gym.error.Error, ImportError) as error:
+            raise UserError(f"Cannot make {env_id}: {error}") from error
+        except (TypeError, ValueError, KeyError) as error:
+            if not options:
+                raise
+            raise UserError(f"{env_id} does not accept env_options {options}: {error}") from error
+
+    return make
+
+
+def _limited(env: Env, limit: int | None) -> Env:
+    if not isinstance(env, gym.Env):
+        raise UserError(f"The environment function returned a {type(env).__name__}, not a Gymnasium Env.")
+    return TimeLimit(env, limit) if limit else env
+
+
+def _own_limit(env: Env) -> int | None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, TimeLimit):
+            return env._max_episode_steps
+        env = env.env
+    return None
+
+
+def _function_name(env: Env, spaces: Spaces) -> str:
+    """The environment's name, and a checksum of its wrappers, spaces and registered arguments."""
+    spec = env.unwrapped.spec
+    wrappers = re.findall(r"<(\w+)", str(env))
+    traits = json.dumps([wrappers, spaces.to_json(), spec and spec.kwargs], default=lambda x: type(x).__name__)
+    return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(traits.encode()):08x}"

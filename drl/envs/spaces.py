@@ -1,0 +1,144 @@
+"""An environment's spaces, and the arrays that stand for its observations inside the trainers."""
+
+from typing import Any, Literal, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from drl.core.errors import UserError
+from drl.core.records import Array
+
+MAX_STATES = 10_000_000
+MAX_ACTIONS = 100_000
+
+
+class Spaces:
+    """Observations come in three kinds:
+
+    - discrete: a state's number, counted from 0, in shape [1];
+    - image: [channels, height, width], from any 3-D box or a 2-D box of bytes;
+    - vector: everything else, flattened, with discrete parts one-hot.
+
+    Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32.
+    Actions are counted from 0 too; the environment's own start at `first_action`.
+    """
+
+    kind: Literal["discrete", "image", "vector"]
+    shape: tuple[int, ...]
+    dtype: type[np.generic]
+
+    def __init__(self, observation: gym.Space[Any], action: gym.Space[Any]) -> None:
+        if not isinstance(action, spaces.Discrete):
+            raise UserError(f"DQN needs a Discrete action space, and this environment has {action}.")
+        self.observation = observation
+        self.num_actions, self.first_action = int(action.n), int(action.start)
+        self._description = {"observation": _describe(observation), "action": _describe(action)}
+        self.scale, self._channels_last = 1.0, False
+        self.kind, self.dtype = "vector", np.float32
+
+        if isinstance(observation, spaces.Discrete):
+            self.kind, self.shape, self.dtype = "discrete", (1,), np.int64
+            self.num_states = int(observation.n)
+        else:
+            self.shape = (spaces.flatdim(observation),)
+        if isinstance(observation, spaces.Box):
+            self._read_box(observation)
+        self.torch_dtype = torch.from_numpy(np.empty(0, self.dtype)).dtype
+
+        if self.num_actions > MAX_ACTIONS or spaces.flatdim(observation) > MAX_STATES:
+            raise UserError(
+                f"This environment is too large: the limits are {MAX_ACTIONS:,} actions, "
+                f"and {MAX_STATES:,} states or numbers in an observation."
+            )
+
+    def _read_box(self, box: spaces.Box) -> None:
+        if box.dtype in (np.uint8, np.bool_):
+            self.dtype, self.scale = np.uint8, 1 / max(1, int(box.high.max()))
+        if len(box.shape) == 2 and self.dtype == np.uint8:
+            self.kind, self.shape = "image", (1, *box.shape)
+        elif len(box.shape) == 3:
+            self._channels_last = box.shape[2] < box.shape[0]
+            self.kind, self.shape = ("image", (box.shape[2], *box.shape[:2]) if self._channels_last else box.shape)
+
+    def encode(self, observation: Any) -> Array:
+        """One observation as the environment gives it, in `shape` and `dtype`."""
+        space = self.observation
+        if isinstance(space, spaces.Box):
+            array = np.asarray(observation, self.dtype)
+            if array.shape != space.shape:
+                raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
+            return array.transpose(2, 0, 1) if self._channels_last else array.reshape(self.shape)
+        if isinstance(space, spaces.Discrete):
+            number = np.asarray(observation)
+            if number.size != 1 or not 0 <= (state := number.item() - space.start) < space.n or state % 1:
+                raise UserError(f"Expected an observation in {space}, but got {observation!r}.")
+            return np.array([state], np.int64)
+        return np.asarray(spaces.flatten(space, observation), np.float32)
+
+    def read_mask(self, mask: Any) -> Array:
+        """An action mask as booleans. `None` allows every action."""
+        if mask is None:
+            return np.ones(self.num_actions, bool)
+        legal = np.asarray(mask, bool)
+        if legal.shape != (self.num_actions,):
+            raise UserError(f"Expected an action mask of shape ({self.num_actions},), but got {legal.shape}.")
+        if not np.count_nonzero(legal):
+            raise UserError("The action mask allows no action. End the episode there, or allow one.")
+        return legal
+
+    def matches(self, other: Self) -> bool:
+        """Whether a network made for one fits the other. The bounds of a box do not matter."""
+        fields = ("kind", "shape", "dtype", "num_actions", "first_action")
+        same_states = self.kind != "discrete" or self.observation == other.observation
+        return same_states and all(getattr(self, field) == getattr(other, field) for field in fields)
+
+    def __str__(self) -> str:
+        observations = self.observation if self.kind == "discrete" else f"{self.kind}s of shape {self.shape}"
+        return f"{observations} and {self.num_actions} actions"
+
+    def to_json(self) -> dict[str, Any]:
+        return self._description
+
+    @classmethod
+    def from_json(cls, description: dict[str, Any]) -> Self:
+        return cls(_rebuild(description["observation"]), _rebuild(description["action"]))
+
+
+def _describe(space: gym.Space[Any]) -> dict[str, Any]:
+    match space:
+        case spaces.Discrete():
+            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.Box():
+            bounds = {"low": space.low.min().item(), "high": space.high.max().item()}
+            return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
+        case spaces.MultiDiscrete():
+            return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        case spaces.MultiBinary():
+            return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
+        case spaces.Tuple():
+            return {"type": "Tuple", "parts": [_describe(part) for part in space.spaces]}
+        case spaces.Dict():
+            return {"type": "Dict", "parts": [[key, _describe(part)] for key, part in space.spaces.items()]}
+    raise UserError(
+        f"{type(space).__name__} observations are not supported. Wrap the environment so that it gives "
+        "Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
+    )
+
+
+def _rebuild(described: dict[str, Any]) -> gym.Space[Any]:
+    match described["type"]:
+        case "Discrete":
+            return spaces.Discrete(described["n"], start=described["start"])
+        case "Box":
+            low, high = (np.full(described["shape"], described[end], described["dtype"]) for end in ("low", "high"))
+            return spaces.Box(low, high, dtype=low.dtype)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(described["nvec"], start=described["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(described["shape"])
+        case "Tuple":
+            return spaces.Tuple(_rebuild(part) for part in described["parts"])
+        case _:
+            return spaces.Dict([(key, _rebuild(part)) for key, part in described["parts"]])

@@ -1,0 +1,105 @@
+"""The interface of a batch of environments, and the bookkeeping that all of them share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from drl.core.records import Array, TimeStep, any_true
+from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs.spaces import Spaces
+
+NO_SEED = -1
+MAX_ENVS = 1024
+
+
+class Outcome(NamedTuple):
+    """The fields of a `TimeStep` that only the environments themselves know."""
+
+    observation: Array
+    mask: Array
+    action: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+    life_lost: Array
+
+
+class VectorEnv(ABC):
+    """Environments that step together. `send` starts a step and `recv` finishes it.
+
+    After an episode's last step, the next one ignores its action and starts a new episode.
+    Misuse raises here, because ALE would answer it by hanging or crashing.
+    """
+
+    # Each step gives one frame, and an observation is this many of them joined.
+    stack = 1
+
+    def __init__(self, num_envs: int, spaces: Spaces) -> None:
+        if not 1 <= num_envs <= MAX_ENVS:
+            raise ValueError(f"num_envs must be from 1 to {MAX_ENVS}, not {num_envs}")
+        self.num_envs = num_envs
+        self.spaces = spaces
+        self.frame_shape = (spaces.shape[0] // self.stack, *spaces.shape[1:])
+        self.latest: TimeStep | None = None
+        self.restarting: Array | None = None  # of the step under way: which environments open an episode
+
+    def reset(self, seeds: Sequence[int] | Array) -> TimeStep:
+        """Starts a new episode everywhere, with one seed for each environment."""
+        if self.restarting is not None:
+            self.recv()
+        self.send(np.zeros(self.num_envs, np.int64), np.asarray(seeds))
+        return self.recv()
+
+    def step(self, actions: Sequence[int] | Array) -> TimeStep:
+        self.send(actions)
+        return self.recv()
+
+    def send(self, actions: Sequence[int] | Array, seeds: Array | None = None) -> None:
+        """An environment whose entry in `seeds` is not `NO_SEED` restarts from that seed, and takes no action."""
+        if self.restarting is not None:
+            raise RuntimeError("send was called twice without recv")
+        actions = self._integers("actions", actions, 0, self.spaces.num_actions)
+        restarting = np.zeros(self.num_envs, bool) if self.latest is None else self.latest.last
+        if seeds is not None:
+            seeds = self._integers("seeds", seeds, NO_SEED, ENV_SEED_LIMIT)
+            restarting = restarting | (seeds != NO_SEED)
+        if self.latest is None and not restarting.all():
+            raise RuntimeError("every environment must be reset with a seed before the first step")
+        self._send(actions, restarting, seeds)
+        self.restarting = restarting
+
+    def recv(self) -> TimeStep:
+        if self.restarting is None:
+            raise RuntimeError("recv was called without send")
+        first, self.restarting = self.restarting, None
+        observation, mask, action, reward, terminated, truncated, life_lost = self._recv()
+        if self.latest is None:
+            score, length = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
+        else:
+            score, length = self.latest.score + reward, self.latest.length + 1
+        if any_true(first):
+            score[first], length[first] = 0, 0
+        self.latest = TimeStep(
+            observation, mask, action, reward, first, terminated, truncated, life_lost, score, length
+        )
+        return self.latest
+
+    def _integers(self, name: str, values: Sequence[int] | Array, lowest: int, limit: int) -> Array:
+        array = np.asarray(values)
+        if array.shape == (self.num_envs,) and array.dtype.kind in "iu":
+            numbers = array.tolist()
+            if lowest <= min(numbers) and max(numbers) < limit:
+                return array.astype(np.int64)
+        raise ValueError(f"{name} must be {self.num_envs} integers from {lowest} to {limit - 1}, not {values}")
+
+    @abstractmethod
+    def _send(self, actions: Array, restarting: Array, seeds: Array | None) -> None: ...
+
+    @abstractmethod
+    def _recv(self) -> Outcome:
+        """Fresh arrays. Where an episode opens, the reward is 0 and no flag is set."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,153 @@
+"""The loop of agents that learn from a replay."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drl.agents import DQN
+from drl.core.capture import Captured
+from drl.core.records import Array, Episode, State, TimeStep, Transitions
+from drl.core.schedules import Schedule
+from drl.envs import ResumableEnvs
+from drl.memory import FrameStack, Replay
+from drl.ops.masks import epsilon_greedy
+
+# Updates that fall due together run as one burst, with one gather and one pass of the target network.
+# These bound its memory, and the number of graphs: each length of burst has its own.
+_BURST_UPDATES = 8
+_BURST_SAMPLES = 1024
+
+
+class ReplayLoop:
+    """Serves groups of environments in turn, and yields the episodes that ended in each turn.
+
+    A group is always emulating between its turns, and on a GPU the updates run meanwhile. There are no
+    threads or races: the order of operations, and so the result, is that of a serial program.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[ResumableEnvs],
+        agent: DQN,
+        replay: Replay,
+        *,
+        epsilon: Schedule,
+        learning_rate: Schedule,
+        warmup_steps: int,
+        update_every_steps: float,
+        target_sync_updates: int,
+        rng: np.random.Generator,
+        graphs: bool = True,
+    ) -> None:
+        self.agent, self.replay, self.groups = agent, replay, groups
+        self.epsilon, self.learning_rate = epsilon, learning_rate
+        self.steps = self.updates = self.syncs = self._turns = 0
+        self._warmup_steps = warmup_steps
+        self._update_every_steps = update_every_steps
+        self._target_sync_updates = target_sync_updates
+        self._rng = rng
+        self._longest_burst = max(1, min(_BURST_UPDATES, _BURST_SAMPLES // agent.batch_size))
+        self._replay_on_device = replay.device.type == agent.device.type
+        self._actors = [_Actor(group, agent, graphs) for group in groups]
+        self._learn = Captured(self._update_from, agent.device, graphs)
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        while True:
+            index = self._turns % len(self.groups)
+            yield self._take_turn(self.groups[index], self._actors[index])
+
+    def _take_turn(self, group: ResumableEnvs, actor: "_Actor") -> list[Episode]:
+        steps_before = self.steps
+        self.steps += group.steps_under_way
+        self._turns += 1
+        bursts = self._draw_bursts()
+        burst = next(bursts, None)  # drawn while the emulators are still running
+
+        step = group.recv()
+        actor.choose(step.observation, step.first, step.mask)
+        while burst is not None:  # queued behind acting, and not waited for
+            self._run_burst(burst)
+            burst = next(bursts, None)
+        group.send(epsilon_greedy(actor.choose.result(), step.mask, self.epsilon(self.steps), self._rng))
+
+        self.replay.add(step, actor.stack.newest if self._replay_on_device else None)
+        return _ended_episodes(step, steps_before)
+
+    def _draw_bursts(self) -> Iterator[Transitions[Array]]:
+        """The updates that the step count calls for. No burst reaches across a sync of the target."""
+        due = int((self.steps - self._warmup_steps) / self._update_every_steps)
+        while self.updates < due and self.replay.ready:
+            until_sync = self._target_sync_updates - self.updates % self._target_sync_updates
+            length = min(due - self.updates, until_sync, self._longest_burst)
+            burst = self.replay.draw(length * self.agent.batch_size)
+            if not self._replay_on_device:  # a replay in host memory sends frames, not row numbers
+                gathered = self.replay.gather(Transitions(*map(torch.from_numpy, burst)))
+                burst = Transitions(*(column.numpy() for column in gathered))
+            yield burst
+
+    def _run_burst(self, burst: Transitions[Array]) -> None:
+        self.agent.optimizer.set_learning_rate(self.learning_rate(self.steps))
+        self._learn(*burst)
+        self.updates += len(burst.action) // self.agent.batch_size
+        if self.updates % self._target_sync_updates == 0:
+            self.agent.target.sync()
+            self.syncs += 1
+
+    def _update_from(self, *columns: Tensor) -> None:
+        batch = Transitions(*columns)
+        self.agent.update(self.replay.gather(batch) if self._replay_on_device else batch)
+
+    def take_metrics(self) -> dict[str, float]:
+        schedules = {"epsilon": self.epsilon(self.steps), "learning_rate": self.learning_rate(self.steps)}
+        return self.agent.take_metrics() | schedules
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.envs.close()
+
+    def state_dict(self) -> State:
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "syncs": self.syncs,
+            "turns": self._turns,
+            "rng": self._rng.bit_generator.state,
+            "agent": self.agent.state_dict(),
+            "replay": self.replay.state_dict(),
+            "stacks": {str(i): actor.stack.state_dict() for i, actor in enumerate(self._actors)},
+            "groups": {str(i): group.state_dict() for i, group in enumerate(self.groups)},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps, self.updates, self.syncs = state["steps"], state["updates"], state["syncs"]
+        self._turns = state["turns"]
+        self._rng.bit_generator.state = state["rng"]
+        self.agent.load_state_dict(state["agent"])
+        self.replay.load_state_dict(state["replay"])
+        for i, (actor, group) in enumerate(zip(self._actors, self.groups, strict=True)):
+            actor.stack.load_state_dict(state["stacks"][str(i)])
+            group.load_state_dict(state["groups"][str(i)])
+
+
+class _Actor:
+    """Stacks one group's frames on the device, and picks its greedy actions."""
+
+    def __init__(self, group: ResumableEnvs, agent: DQN, graphs: bool) -> None:
+        envs = group.envs
+        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.torch_dtype, agent.device)
+
+        def choose(frames: Tensor, first: Tensor, mask: Tensor) -> Tensor:
+            return agent.act(stack.push(frames, first), mask)
+
+        self.stack = stack
+        self.choose = Captured(choose, agent.device, graphs)
+
+
+def _ended_episodes(step: TimeStep, steps_before: int) -> list[Episode]:
+    """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
+    return [
+        Episode(steps_before + int(np.count_nonzero(~step.first[: i + 1])), step.score[i].item(), step.length[i].item())
+        for i in step.last.nonzero()[0]
+    ]

@@ -1,0 +1,176 @@
+"""A replay buffer that stores each frame once, and builds stacks and n-step returns when it is sampled."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drl.core.records import Array, Block, State, TimeStep, Transitions, any_true
+from drl.ops.returns import n_step_return
+
+_BLOCK_BYTES = 8 * 2**20
+_MAX_REDRAWS = 1000
+
+
+class Replay:
+    """A ring of rows, one for each observation. The environments add theirs in a fixed order, all at once
+    or a group at a time, so an environment's next row is always `num_envs` further on.
+
+    Frames live on `device`. The few bytes that go with each stay on the host, where drawing a batch is cheap
+    and overlaps with the emulators. So sampling has two halves: `draw` on the host, `gather` on the device.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        frame_shape: Sequence[int],
+        dtype: torch.dtype,
+        num_actions: int,
+        *,
+        num_envs: int = 1,
+        stack: int = 1,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        clip_rewards: bool = False,
+        device: torch.device | str = "cpu",
+        rng: np.random.Generator | None = None,
+    ) -> None:
+        if capacity < (smallest := self.smallest_capacity(num_envs, stack, n_step)):
+            raise ValueError(f"a capacity of {capacity} is too small: these settings need {smallest}")
+        self.capacity = capacity - capacity % num_envs
+        self.device = torch.device(device)
+        self.written = 0
+        self._num_envs, self._stack, self._n_step = num_envs, stack, n_step
+        self._gamma, self._clip_rewards = gamma, clip_rewards
+        self._rng = rng or np.random.default_rng()
+        self._ahead = np.arange(1, n_step + 1)[:, None] * num_envs
+        self._behind = np.arange(stack - 1, -1, -1)
+
+        self._frames = torch.empty(self.capacity, *frame_shape, dtype=dtype, device=device)
+        self._stack_shape = (-1, stack * frame_shape[0], *frame_shape[1:])
+        # A GPU gathers one element at a time, so give it the widest elements that fit.
+        rows = self._frames.flatten(1)
+        self._words = rows.view(torch.int64) if rows[0].nbytes % 8 == 0 else rows
+        self._columns = _columns(self.capacity, num_actions)
+        self.row_bytes = self.bytes_per_step(frame_shape, dtype, num_actions)
+        self._rows_per_block = max(1, _BLOCK_BYTES // self.row_bytes)
+
+    @staticmethod
+    def smallest_capacity(num_envs: int, stack: int, n_step: int) -> int:
+        """Room for a stack, the rows summed after it, and one to spare: of two rows, one starts a transition."""
+        return num_envs * (stack + n_step + 1)
+
+    @staticmethod
+    def bytes_per_step(frame_shape: Sequence[int], dtype: torch.dtype, num_actions: int) -> int:
+        return math.prod(frame_shape) * dtype.itemsize + sum(c.nbytes for c in _columns(1, num_actions).values())
+
+    def __len__(self) -> int:
+        return min(self.written, self.capacity)
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is anything to sample yet."""
+        return self.written >= (self._n_step + 2) * self._num_envs
+
+    def add(self, step: TimeStep, frames: Tensor | None = None) -> None:
+        """Stores the next environments' rows. `frames` is their observations, if already on the device."""
+        start, count = self.written % self.capacity, len(step.first)
+        if start % self._num_envs + count > self._num_envs:
+            raise ValueError(f"each of the {self._num_envs} environments must add one row before any adds two")
+        rows, columns = slice(start, start + count), self._columns
+        previous = (start - self._num_envs) % self.capacity
+        self._frames[rows] = torch.from_numpy(step.observation) if frames is None else frames
+        columns["mask"][rows] = step.mask
+        columns["action"][rows] = step.action
+        columns["reward"][rows] = step.reward.clip(-1, 1) if self._clip_rewards else step.reward
+        columns["terminal"][rows] = step.terminated | step.life_lost
+        if self.written >= self._num_envs:  # the very first rows have nothing before them, and keep age 0
+            ages = np.minimum(columns["age"][previous : previous + count] + 1, self._stack)
+            columns["age"][rows] = ages * ~step.first
+        self.written += count
+
+    def sample(self, count: int) -> Transitions[Tensor]:
+        """Uniformly random transitions, on the replay's device."""
+        return self.gather(Transitions(*(torch.from_numpy(x).to(self.device) for x in self.draw(count))))
+
+    def draw(self, count: int) -> Transitions[Array]:
+        """Uniformly random transitions, with the row numbers of each stack in place of its frames."""
+        columns = self._columns
+        starts = self._draw_starts(count)
+        window = (starts + self._ahead) % self.capacity
+        first = columns["age"][window] == 0
+        reward, discount, steps = n_step_return(
+            columns["reward"][window], columns["terminal"][window], first, self._gamma
+        )
+        ends = (starts + steps * self._num_envs) % self.capacity
+        action = columns["action"][window[0]].astype(np.int64)
+        next_mask = columns["mask"].take(ends, axis=0)
+        return Transitions(self._stack_rows(starts), action, reward, discount, self._stack_rows(ends), next_mask)
+
+    def gather(self, drawn: Transitions[Tensor]) -> Transitions[Tensor]:
+        """Swaps row numbers for frames. It may be captured, and must run before the next `add`."""
+
+        def stacks(rows: Tensor) -> Tensor:
+            return self._words.index_select(0, rows).view(self._frames.dtype).view(self._stack_shape)
+
+        return drawn._replace(observation=stacks(drawn.observation), next_observation=stacks(drawn.next_observation))
+
+    def _draw_starts(self, count: int) -> Array:
+        if not self.ready:
+            raise ValueError(f"too little to sample: add {self._n_step + 2} rows for each environment first")
+        overwritten = self.written - self.capacity
+        oldest = overwritten + (self._stack - 1) * self._num_envs if overwritten > 0 else 0
+        newest = self.written - self._n_step * self._num_envs
+        starts = self._rng.integers(oldest, newest, count)
+        # A final observation starts no transition. At most every other row is one, so redrawing soon ends.
+        for _ in range(_MAX_REDRAWS):
+            final = self._columns["age"][(starts + self._num_envs) % self.capacity] == 0
+            if not any_true(final):
+                return starts % self.capacity
+            starts[final] = self._rng.integers(oldest, newest, np.count_nonzero(final))
+        raise ValueError("nothing to sample: nearly every row is marked as the first of an episode")
+
+    def _stack_rows(self, rows: Array) -> Array:
+        if self._stack == 1:
+            return rows
+        steps_back = np.minimum(self._behind, self._columns["age"][rows][:, None])
+        return ((rows[:, None] - steps_back * self._num_envs) % self.capacity).ravel()
+
+    def state_dict(self) -> State:
+        """Like a module's, it refers to the live contents: save or load it before adding more."""
+        blocks = {}
+        cursor = self.written % self.capacity
+        for start in range(0, len(self), self._rows_per_block):
+            stop = min(start + self._rows_per_block, len(self))
+            rows_added_since = 0 if start < cursor <= stop else (cursor - stop) % self.capacity
+            blocks[str(start)] = Block(self.written - rows_added_since, partial(self._read, slice(start, stop)))
+        return {"written": self.written, "rng": self._rng.bit_generator.state, "blocks": blocks}
+
+    def load_state_dict(self, state: State) -> None:
+        self.written = state["written"]
+        self._rng.bit_generator.state = state["rng"]
+        for start, block in state["blocks"].items():
+            arrays = block.read()
+            rows = slice(int(start), int(start) + len(arrays["frames"]))
+            self._frames[rows] = torch.from_numpy(arrays["frames"])
+            for name, column in self._columns.items():
+                column[rows] = arrays[name]
+
+    def _read(self, rows: slice) -> dict[str, Array]:
+        columns = {name: column[rows] for name, column in self._columns.items()}
+        return {"frames": self._frames[rows].numpy(force=True), **columns}
+
+
+def _columns(rows: int, num_actions: int) -> dict[str, Array]:
+    return {
+        "mask": np.zeros((rows, num_actions), bool),
+        # The next three describe the step that led to the row.
+        "action": np.zeros(rows, np.int32),
+        "reward": np.zeros(rows, np.float32),
+        "terminal": np.zeros(rows, bool),
+        # Steps since the episode began, counted no further than the stack's depth.
+        "age": np.zeros(rows, np.int16),
+    }

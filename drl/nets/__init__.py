@@ -1,0 +1,21 @@
+"""Networks, as `head(encoder(observation))`, with their target copies and optimisers."""
+
+from drl.nets.encoders import MLP, ConvEncoder, Encoder, Flatten, OneHot, he_initialise
+from drl.nets.optimizers import SGD, Adam, CentredRMSProp, Optimizer
+from drl.nets.q_network import QNetwork
+from drl.nets.target import TargetNetwork
+
+__all__ = [
+    "MLP",
+    "SGD",
+    "Adam",
+    "CentredRMSProp",
+    "ConvEncoder",
+    "Encoder",
+    "Flatten",
+    "OneHot",
+    "Optimizer",
+    "QNetwork",
+    "TargetNetwork",
+    "he_initialise",
+]

@@ -1,0 +1,101 @@
+"""Encoders turn observations into features. The choice of encoder makes a trainer tabular, linear or deep."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from drl.nets.layers import Dense, PixelConv
+
+_NATURE_SMALLEST_SIDE = 36  # the Nature CNN reduces this to a single pixel
+
+
+class Encoder(nn.Module):
+    """Maps a batch of observations to `features` numbers each."""
+
+    features: int
+
+
+class OneHot(Encoder):
+    """Numbered states. The number passes through, and the `Dense` layer after it looks up its column."""
+
+    def __init__(self, states: int) -> None:
+        super().__init__()
+        self.features = states
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states.flatten()
+
+
+class Flatten(Encoder):
+    """The observation itself, as a vector multiplied by `scale`."""
+
+    def __init__(self, shape: Sequence[int], scale: float = 1.0) -> None:
+        super().__init__()
+        self.features = math.prod(shape)
+        self.scale = scale
+
+    def forward(self, observations: Tensor) -> Tensor:
+        vectors = observations.flatten(1).float()
+        return vectors if self.scale == 1 else vectors * self.scale
+
+
+class MLP(Encoder):
+    """Hidden ReLU layers on top of another encoder."""
+
+    def __init__(self, inputs: Encoder, hidden: Sequence[int], layer_norm: bool = False) -> None:
+        super().__init__()
+        sizes = [inputs.features, *hidden]
+        self.features = sizes[-1]
+        self.inputs = inputs
+        self.layers = nn.ModuleList(Dense(before, after) for before, after in pairwise(sizes))
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in hidden if layer_norm)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        features = self.inputs(observations)
+        norms = iter(self.norms)
+        for layer in self.layers:
+            features = layer(features)
+            if self.norms:
+                features = next(norms)(features)
+            features = features.relu_()
+        return features
+
+
+class ConvEncoder(Encoder):
+    """The three convolutions of the 2015 DQN paper, over [channels, height, width] images.
+
+    Images with a side under 36 pixels would vanish in them, and get padded 3×3 convolutions instead.
+    `MLP(ConvEncoder((4, 84, 84)), [512])` is the paper's whole encoder.
+    """
+
+    def __init__(self, shape: Sequence[int], channels: Sequence[int] = (32, 64, 64), scale: float = 1 / 255) -> None:
+        super().__init__()
+        inputs, *sides = shape
+        if min(sides) >= _NATURE_SMALLEST_SIDE:
+            geometry = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
+        else:
+            geometry = [(3, 1, 1), (3, 2, 1), (3, 2, 1)]
+        self.layers = nn.ModuleList([PixelConv(inputs, channels[0], *geometry[0], scale=scale)])
+        for (before, after), layout in zip(pairwise(channels), geometry[1:], strict=True):
+            self.layers.append(nn.Conv2d(before, after, *layout))
+        for kernel, stride, padding in geometry:
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.features = channels[-1] * math.prod(sides)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        for layer in self.layers:
+            images = layer(images).relu_()
+        return images.permute(0, 2, 3, 1).flatten(1)  # the order in memory, so nothing is copied
+
+
+def he_initialise(encoder: Encoder) -> None:
+    """Keeps the signal's size through ReLU layers. PyTorch's default shrinks it at each."""
+    for layer in encoder.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)

@@ -1,0 +1,40 @@
+"""A lagging copy of a network, to bootstrap from."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from drl.core.records import State
+
+
+class TargetNetwork:
+    """Each `sync` moves the copy by `mix` towards the original: 1 is a hard copy, less is Polyak averaging."""
+
+    def __init__(self, online: nn.Module, mix: float = 1.0) -> None:
+        if not 0 < mix <= 1:
+            raise ValueError(f"mix must be above 0 and at most 1, not {mix}")
+        self.online = online
+        self.network = copy.deepcopy(online).requires_grad_(False)
+        self.mix = mix
+
+    def __call__(self, observations: Tensor) -> Tensor:
+        return self.network(observations)
+
+    @torch.no_grad()
+    def sync(self) -> None:
+        """Writes in place, so that captured graphs see the new weights."""
+        ours: list[Tensor] = list(self.network.parameters())
+        theirs: list[Tensor] = list(self.online.parameters())
+        if self.mix == 1:
+            torch._foreach_copy_(ours, theirs)
+        else:
+            torch._foreach_lerp_(ours, theirs, self.mix)
+        for our_buffer, their_buffer in zip(self.network.buffers(), self.online.buffers(), strict=True):
+            our_buffer.copy_(their_buffer)
+
+    def state_dict(self) -> State:
+        return self.network.state_dict()
+
+    def load_state_dict(self, state: State) -> None:
+        self.network.load_state_dict(state)

@@ -1,0 +1,21 @@
+"""Choosing among legal actions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drl.core.records import Array, any_true
+
+
+def masked(values: Tensor, mask: Tensor) -> Tensor:
+    """Sinks the values of illegal actions. The floor is finite, because 0 × inf is NaN."""
+    return torch.where(mask, values, torch.finfo(values.dtype).min)
+
+
+def epsilon_greedy(greedy: Array, mask: Array, epsilon: float, rng: np.random.Generator) -> Array:
+    """Swaps each greedy action, with probability `epsilon`, for a uniformly random legal one."""
+    explores = rng.random(len(greedy)) < epsilon
+    if not any_true(explores):
+        return greedy
+    random_legal = (mask + rng.random(mask.shape)).argmax(1)
+    return np.where(explores, random_legal, greedy)

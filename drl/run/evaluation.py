@@ -1,0 +1,129 @@
+"""Scoring a policy on whole episodes."""
+
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from drl.core.errors import UserError
+from drl.core.records import Array
+from drl.core.seeds import ENV_SEED_LIMIT, Stream, generator
+from drl.envs import EnvSource
+from drl.envs.gym import Env, finite_reward, require_finite, require_separate
+from drl.ops.masks import epsilon_greedy
+from drl.run import machine
+from drl.run.policy import Policy
+
+_PARALLEL_EPISODES = 16
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    env: str
+    protocol: str | None  # Atari scores are comparable only within one
+    returns: list[float]
+    lengths: list[int]
+    capped: int  # episodes that were cut at the step limit
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.returns)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"mean": self.mean, "std": self.std, **vars(self)}
+
+    def __str__(self) -> str:
+        protocol = f" ({self.protocol} protocol)" if self.protocol else ""
+        capped = f", {self.capped} cut at the step limit" if self.capped else ""
+        return f"{self.mean:.2f} ± {self.std:.2f} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
+
+
+class Evaluator:
+    """Plays a set number of episodes to their ends, several at a time.
+
+    Each episode has its own seed and its own random stream. So the result does not depend on how many are
+    played at once, and short episodes are not favoured.
+    """
+
+    def __init__(self, source: EnvSource, cores: int, parallel: int = _PARALLEL_EPISODES) -> None:
+        self._source, self._cores, self._parallel = source, cores, parallel
+        self._envs: list[Env] = []  # kept between evaluations, since emulators are slow to build
+
+    def evaluate(
+        self, policy: Policy, episodes: int, seed: int, epsilon: float, check_in: Callable[[], None] = lambda: None
+    ) -> Evaluation:
+        """`check_in` is called at every step, and may raise to abandon the evaluation."""
+        source = self._source
+        if not policy.spaces.matches(source.spaces):
+            raise UserError(f"The policy is for {policy.spaces}, but {source.name} has {source.spaces}.")
+        while len(self._envs) < min(episodes, self._parallel):
+            self._envs.append(source.single())
+        require_separate(self._envs)
+
+        # Emulators release the GIL, and take the cores. Other environments would only contend for it.
+        threads = 1 if source.protocol else machine.torch_threads(self._cores, policy.device, policy.network)
+        idle, played = list(self._envs), list[_Episode]()
+        playing: list[_Episode] = []
+        with ThreadPoolExecutor(self._cores) as pool, machine.torch_settings(threads, tf32=False):
+            for_each = pool.map if source.protocol else map
+            while playing or len(played) < episodes:
+                check_in()
+                while idle and len(played) < episodes:
+                    rng = generator(seed, Stream.EVALUATION, len(played))
+                    played.append(_Episode(idle.pop(), policy, rng, epsilon))
+                    playing.append(played[-1])
+                list(for_each(_Episode.advance, playing))
+                idle += [episode.env for episode in playing if episode.over]
+                playing = [episode for episode in playing if not episode.over]
+                _choose_actions(policy, playing)
+
+        returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
+        return Evaluation(source.name, source.protocol, returns, lengths, sum(episode.capped for episode in played))
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+
+class _Episode:
+    def __init__(self, env: Env, policy: Policy, rng: np.random.Generator, epsilon: float) -> None:
+        self.env, self._spaces, self._rng, self._epsilon = env, policy.spaces, rng, epsilon
+        self.score, self.length = 0.0, 0
+        self.over = self.capped = False
+        self.greedy: int | None = None
+        self.observation: Array = np.empty(0)
+        self.mask: Array = np.empty(0)
+
+    def advance(self) -> None:
+        """Starts the episode, or takes its next step."""
+        if self.greedy is None:
+            observation, info = self.env.reset(seed=int(self._rng.integers(ENV_SEED_LIMIT)))
+        else:
+            action = self.greedy
+            if self._epsilon:
+                action = int(epsilon_greedy(np.array([action]), self.mask[None], self._epsilon, self._rng)[0])
+            observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
+            self.score += finite_reward(reward)
+            self.length += 1
+            self.over, self.capped = bool(terminated or truncated), bool(truncated and not terminated)
+        if self.over:
+            self.observation = self.mask = np.empty(0)  # a million finished episodes must not keep their frames
+        else:
+            self.observation = self._spaces.encode(observation)
+            self.mask = self._spaces.read_mask(info.get("action_mask"))
+
+
+def _choose_actions(policy: Policy, playing: list[_Episode]) -> None:
+    if playing:
+        observations = np.array([episode.observation for episode in playing])
+        require_finite(observations)
+        values = policy.batch_q_values(observations, np.array([episode.mask for episode in playing]))
+        for episode, action in zip(playing, values.argmax(1).tolist(), strict=True):
+            episode.greedy = action

@@ -1,0 +1,112 @@
+"""A run's folder: its layout, and the rules that keep one run from overwriting anything else."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from drl.core.errors import UserError
+from drl.envs.source import module_of
+from drl.run.config import Config
+from drl.run.recipe_files import read_toml
+from drl.run.settings import validate
+from drl.run.storage import PARTIAL_SUFFIX, write_atomically
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `drl.train` returns. It can stand for its folder, as in `drl.load(run)`."""
+
+    path: Path
+    config: Config
+    steps: int
+    updates: int
+    seconds: float
+    steps_per_second: float
+    score: float | None  # the mean of the latest evaluation
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def default_path(config: Config) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", f"{config.recipe}-{config.env}-{config.seed}")  # valid on Windows too
+    return Path("checkpoints") / name
+
+
+def command_for(command: str, path: Path, config: Config) -> str:
+    """What to type to use a run, quoted for a shell."""
+    module = module_of(config.env)
+    folder = f"./{path}" if str(path).startswith("-") else str(path)
+    return shlex.join(["drl", command, folder, *(["--import", module] if module else [])])
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.toml"
+        self.policy = self.path / "policy.safetensors"
+        self.best = self.path / "best.safetensors"
+        self.summary = self.path / "summary.json"
+        self.state = self.path / "state"
+        self._lock = self.state / "lock"
+
+    def saved_config(self) -> Config | None:
+        """The settings of the run that is here, or None if nothing is. Anything else here is refused."""
+        if self.config.is_file() and (self.state.is_dir() or self.policy.exists()):
+            settings = read_toml(self.config)
+            try:
+                return validate(settings)
+            except UserError as error:
+                raise UserError(f"{self.config}: {error}") from None
+        if self.path.exists() and not self._is_empty():
+            raise UserError(f"{self.path} exists and is not a drl run. Choose another folder with --out.")
+        return None
+
+    def _is_empty(self) -> bool:
+        """Apart from what a start leaves if it is killed before its settings are written."""
+        leftovers = {self.state, self._lock, self.path / f"{self.config.name}{PARTIAL_SUFFIX}"}
+        return self.path.is_dir() and all(path in leftovers for path in self.path.rglob("*"))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Creates the folder and keeps other processes out. The system frees the lock if this one dies."""
+        lock = filelock.FileLock(self._lock, timeout=0)
+        try:
+            self.state.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise UserError(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Use another --out.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def require_disk(self, checkpoint_bytes: int) -> None:
+        existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
+        needed = checkpoint_bytes - sum(path.stat().st_size for path in self.state.glob("*.zst"))
+        if needed > (free := shutil.disk_usage(existing).free):
+            raise UserError(
+                f"Checkpoints may need {needed / 1e9:.2f} GB in {self.path}, and {free / 1e9:.2f} GB is free. "
+                "Free some space, use another --out, or lower replay.capacity."
+            )
+
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config, config.to_toml().encode())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomically(self.summary, (json.dumps(summary, indent=2) + "\n").encode())
+
+    def result(self, config: Config, summary: dict[str, Any]) -> Run:
+        fields = ("steps", "updates", "seconds", "steps_per_second", "score")
+        return Run(self.path, config, *(summary[field] for field in fields))

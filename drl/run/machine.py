@@ -1,0 +1,98 @@
+"""What this machine offers a run: its device, cores, precision and memory."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from drl.core.errors import UserError
+from drl.envs import Spaces
+
+# On a CPU, a batch of a few dozen images cannot keep more than this busy.
+_MOST_TORCH_THREADS = 8
+_DEVICES = ("cuda", "mps", "cpu")  # fastest first
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def has_device(name: str) -> bool:
+    return torch.cuda.is_available() if name == "cuda" else name != "mps" or torch.backends.mps.is_available()
+
+
+def choose_device(requested: Any, spaces: Spaces) -> torch.device:
+    """`auto` takes a GPU for images only. Launching a kernel takes longer than a small network's arithmetic."""
+    if requested == "auto":
+        return torch.device(next(filter(has_device, _DEVICES)) if spaces.kind == "image" else "cpu")
+    if requested not in _DEVICES:
+        raise UserError(f"device cannot be {requested!r}: it should be auto, cpu, cuda or mps.")
+    if not has_device(requested):
+        raise UserError(f"PyTorch finds no {requested} device here. Use --device cpu, or --device auto.")
+    return torch.device(requested)
+
+
+def uses_bfloat16(precision: str, device: torch.device, network: str) -> bool:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bfloat16" and device.type == "cuda" and not native:
+        raise UserError("This card has no bfloat16 arithmetic. Use machine.precision=auto.")
+    return precision == "bfloat16" or (precision == "auto" and native and network == "cnn")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, under CPU affinity and a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [(group / "cpu.max").read_text().split() for group in _control_groups("cpu.max")]
+    return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota != "max")])
+
+
+def torch_threads(cores: int, device: torch.device, network: torch.nn.Module) -> int:
+    """Small networks are slower on several threads, and on a GPU the emulators need the cores."""
+    convolves = any(isinstance(layer, torch.nn.Conv2d) for layer in network.modules())
+    large = convolves or sum(parameter.numel() for parameter in network.parameters()) > 200_000
+    return min(cores, torch.get_num_threads(), _MOST_TORCH_THREADS) if large and device.type == "cpu" else 1
+
+
+def free_host_bytes() -> int:
+    """Available memory, or less under a container's or a cluster job's limit."""
+    limits = [(group / "memory.max").read_text().strip() for group in _control_groups("memory.max")]
+    used = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit != "max")])
+
+
+def _control_groups(file: str) -> list[Path]:
+    """The Linux control groups (version 2) that hold this process and have that file."""
+    membership = Path("/proc/self/cgroup")
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    ours = [Path(line.removeprefix("0::/")) for line in lines if line.startswith("0::/")]
+    groups = [_CGROUPS / group for path in ours for group in (path, *path.parents)]
+    return [group for group in groups if (group / file).exists()]
+
+
+@contextmanager
+def torch_settings(threads: int, tf32: bool) -> Iterator[None]:
+    """Repeatable kernels on so many threads. The caller's own settings come back afterwards."""
+    previous = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=tf32):
+            yield
+    finally:
+        torch.set_num_threads(previous)
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    """Versions and hardware, for a run's summary."""
+    packages = ("drl", "torch", "numpy", "gymnasium", "ale-py")
+    return {
+        "versions": {"python": platform.python_version()} | {package: version(package) for package in packages},
+        "hardware": {
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "cores": usable_cores(),
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+    }

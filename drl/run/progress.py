@@ -1,0 +1,44 @@
+"""What a person sees while a run trains: a bar on a terminal, and plain lines elsewhere. All on stderr."""
+
+import sys
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_LINE_SECONDS = 10
+
+
+class ProgressDisplay:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._last_line = time.monotonic()
+        self._bar: Progress | None = None
+        if not quiet and sys.stderr.isatty():
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            # It is redrawn in `show`. A refreshing thread would compete with the training loop.
+            self._bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+            self._task = self._bar.add_task("")
+
+    def say(self, message: str) -> None:
+        if self._bar:
+            self._bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        elif not self._quiet:
+            print(message, file=sys.stderr, flush=True)
+
+    def show(self, steps: int, total: int, score: float | None, steps_per_second: float) -> None:
+        left = timedelta(seconds=round(max(0, total - steps) / steps_per_second)) if steps_per_second else "?"
+        scored = "-" if score is None else f"{score:.1f}"
+        line = f"{steps:,}/{total:,} steps  score {scored}  {steps_per_second:,.0f} steps/s  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=steps, total=total, description=line)
+            self._bar.start()
+            self._bar.refresh()
+        elif time.monotonic() - self._last_line >= _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            self.say(line)
+
+    def close(self) -> None:
+        if self._bar and self._bar.live.is_started:
+            self._bar.stop()

@@ -1,0 +1,110 @@
+"""Resolving a recipe, the user's changes and an environment into the settings of a run."""
+
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from drl.core.errors import UserError
+from drl.envs import EnvFunction, EnvSource, find_env
+from drl.envs.source import import_user_module, module_of
+from drl.run.config import Config
+from drl.run.machine import choose_device
+from drl.run.recipe_files import read_recipe
+from drl.run.settings import Settings, merge, read_count, validate
+
+_DEFAULT_NETWORKS = {"discrete": "linear", "vector": "mlp", "image": "cnn"}
+_FEWEST_ENVS_FOR_TWO_GROUPS = 32
+
+
+class Request:
+    """A recipe and the user's changes to it. The environment is found first, since it picks the files."""
+
+    def __init__(self, recipe: str | os.PathLike[str], changes: Sequence[Settings], imports: Collection[str]) -> None:
+        self._recipe = os.fspath(recipe)
+        self._changes = [dict(layer) for layer in changes]
+        typed = merge(*changes)
+        early = merge(*read_recipe(self._recipe, None), typed)
+        env = early.get("env")
+        if env is None:
+            raise UserError(f"The recipe {self._recipe} names no environment. Add --env, such as --env pong.")
+        if "env" not in typed:
+            require_permission(env, imports)
+        self.source = _find_source(env, early, imports)
+        self.out = early.get("out")
+        if not isinstance(self.out, str | os.PathLike | None):
+            raise UserError(f"out must be a path, not {self.out!r}.")
+        self._typed = typed
+
+    def resolve(self, continued: Config | None = None) -> Config:
+        """A run that is `continued` keeps the horizon and the sizes that it started with."""
+        files, source = read_recipe(self._recipe, self.source.family), self.source
+        plain = merge(*files, *self._changes)
+        sized_for = plain.get("sized_for") or (continued and continued.sized_for)
+        if sized_for is None:
+            on_cuda = choose_device(plain.get("device", "auto"), source.spaces).type == "cuda"
+            sized_for = "cuda" if on_cuda else "cpu"
+        layers = [layer for file in files for layer in (file, _device_table(file, sized_for))]
+        settings = merge(*layers, *self._changes)
+        for key in ("extends", "out", "cpu", "cuda"):
+            if key == "out" or key not in self._typed:
+                settings.pop(key, None)
+
+        protocol = source.protocol or "none"
+        stated_protocol = (self._typed if "env" in self._typed else settings).get("protocol", protocol)
+        if stated_protocol != protocol:
+            raise UserError("The id chooses the protocol: ALE/Pong-v5 is sticky, and PongNoFrameskip-v4 is classic.")
+        if settings.get("network", "auto") == "auto":
+            settings["network"] = _DEFAULT_NETWORKS[source.spaces.kind]
+        # While one group is served the other emulates. With few environments the extra calls cost more.
+        many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
+        defaults = {
+            "horizon_steps": continued.horizon_steps if continued else settings.get("steps"),
+            "envs": {"groups": 2 if source.protocol and sized_for == "cuda" and many_envs else 1},
+        }
+        facts = {
+            "env": source.name,
+            "protocol": protocol,
+            "max_episode_steps": source.max_episode_steps,
+            "sized_for": sized_for,
+        }
+        return validate(merge(defaults, settings, facts))
+
+
+def saved_source(config: Config, env: str | EnvFunction | None, imports: Collection[str]) -> EnvSource:
+    """The environment that a saved file names, or one that the user names in its place.
+
+    The saved options and step limit go with the saved environment, and from one Atari id to another.
+    """
+    if env is None:
+        require_permission(config.env, imports)
+        return _find_source(config.env, config.model_dump(), imports)
+    source = _find_source(env, {}, imports)
+    same_kind = source.protocol is not None and config.protocol != "none"
+    if same_kind or source.name.rpartition(":")[2] == config.env.rpartition(":")[2]:
+        return _find_source(env, config.model_dump(), imports)
+    return source
+
+
+def require_permission(env: Any, imports: Collection[str]) -> None:
+    """Importing runs code, so a file alone can never ask for it."""
+    if isinstance(env, str) and (module := module_of(env)) is not None and module not in imports:
+        raise UserError(
+            f"The environment {env!r} needs the module {module!r}, and a file cannot import code by itself. "
+            f"If you trust it, add --import {module} (in Python, imports=[{module!r}])."
+        )
+
+
+def _find_source(env: Any, settings: Settings, imports: Collection[str]) -> EnvSource:
+    for module in imports:
+        import_user_module(module)
+    options, limit = settings.get("env_options", {}), settings.get("max_episode_steps")
+    if not isinstance(options, dict):
+        raise UserError("env_options is a section, so write env_options.KEY=VALUE.")
+    return find_env(env, options, None if limit is None else read_count("max_episode_steps", limit))
+
+
+def _device_table(file: Settings, sized_for: Any) -> Settings:
+    table = file.get(sized_for, {}) if sized_for in ("cpu", "cuda") else {}
+    if not isinstance(table, dict):
+        raise UserError(f"{sized_for} must be a section of settings for that device. Did you mean device?")
+    return table

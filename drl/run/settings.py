@@ -1,0 +1,111 @@
+"""Settings as people give them: reading flags, merging layers, and explaining mistakes."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any, TypeAlias
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from drl.core.errors import UserError
+from drl.run.config import Config, Count, Piecewise, Ramp, Section
+
+Settings: TypeAlias = dict[str, Any]
+
+
+def from_assignments(assignments: Iterable[str] | Mapping[str, Any]) -> list[Settings]:
+    """One layer of settings for each `section.key=value`, or for each item of a mapping."""
+    if isinstance(assignments, str):
+        assignments = [assignments]
+    pairs = assignments.items() if isinstance(assignments, Mapping) else map(_split_assignment, assignments)
+    return [reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value) for key, value in pairs]
+
+
+def _split_assignment(assignment: str) -> tuple[str, Any]:
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not key or not equals:
+        raise UserError(f"--set takes section.key=value, not {assignment!r}.")
+    try:
+        # Python's False, left as text, would reach an environment as a true value.
+        return key, tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, text  # a shell has usually removed the quotes from a word
+
+
+def merge(*layers: Mapping[str, Any]) -> Settings:
+    """Later layers win, key by key. A schedule of another form replaces the earlier one whole."""
+    merged: Settings = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = merged.get(key)
+            if isinstance(value, Mapping) and isinstance(earlier, dict) and not _changes_form(earlier, value):
+                value = merge(earlier, value)
+            merged[key] = value
+    return merged
+
+
+def _changes_form(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> bool:
+    return ("points" in later and "start" in earlier) or ("start" in later and "points" in earlier)
+
+
+def read_count(name: str, value: Any) -> int:
+    try:
+        return TypeAdapter(Count).validate_python(value)
+    except ValidationError as error:
+        raise UserError(_explain(error.errors()[0] | {"loc": (name,)})) from None
+
+
+def validate(settings: Settings) -> Config:
+    try:
+        config = Config.model_validate(settings)
+        config.to_toml()
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing. The spelling is the cause, so it goes first.
+        raise UserError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+    except TypeError as error:
+        raise UserError(f"env_options must be values that TOML can hold: {error}. Use a function as env.") from None
+    return config
+
+
+def _explain(error: ErrorDetails) -> str:
+    parts = [str(part) for part in error["loc"]]
+    key = ".".join(part for part in parts if not part.startswith("<"))
+    if error["type"] == "extra_forbidden":
+        if "<piecewise>" in parts:
+            return f"{key} does not apply to a piecewise schedule. Set its points, or a start and an end."
+        return f"There is no setting {key!r}. Did you mean {_nearest_key(key)}?"
+    if error["type"] == "missing":
+        return f"The setting {key} is missing."
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if error["type"] in ("model_type", "dict_type"):
+        reason = f"it is a section, so write {key}.KEY=VALUE"
+    if isinstance(error["input"], dict) and error["type"] == "value_error":
+        return f"{key}.{reason}." if key else f"{reason}."
+    return f"{key} cannot be {error['input']!r}: {reason}."
+
+
+def known_keys() -> list[str]:
+    keys = ["extends", "out"]
+    for name, field in Config.model_fields.items():
+        section = field.annotation
+        is_section = isinstance(section, type) and issubclass(section, Section)
+        keys += [f"{name}.{key}" for key in section.model_fields] if is_section and section else [name]
+    return keys
+
+
+def _nearest_key(key: str) -> str:
+    schedule_fields = Ramp.model_fields | Piecewise.model_fields
+    keys = known_keys() + [f"{s}.{f}" for s in ("dqn.epsilon", "optimizer.learning_rate") for f in schedule_fields]
+    keys += [*Config.model_fields]
+    key = key.replace("-", "_").lower()
+    key = "learning_rate" if key.rpartition(".")[2] == "lr" else key
+
+    def likeness(known: str) -> tuple[float, float]:
+        """The right name in the wrong section is as common as a slip in the name."""
+        whole = difflib.SequenceMatcher(None, key, known).ratio()
+        name = difflib.SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()
+        return max(whole, name), whole
+
+    return max(keys, key=likeness)
