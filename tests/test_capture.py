@@ -1,0 +1,163 @@
+"""Captured and eager calls must agree.
+
+Without a card, a stand-in plays CUDA's part. Like a real graph it freezes the operators and Python numbers
+of one call, changes nothing while it does so, refuses reads by the host, and then replays only that.
+"""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import Mock
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from support import assert_same_state, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from toy_envs import Corridor
+
+import drl
+from drl.core.capture import Captured
+from drl.loops import replay as replay_loop
+
+HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal", "lift_fresh"}
+
+
+class StandInGraph(TorchDispatchMode):
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.overwritten = [], []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        assert operator.overloadpacket.__name__ not in HOST_READS, f"{operator} cannot be captured"
+        for argument, value in zip(operator._schema.arguments, args, strict=False):
+            if argument.alias_info and argument.alias_info.is_write:
+                self.overwritten += [(tensor, tensor.clone()) for tensor in tree_leaves(value)]
+        result = operator(*args, **kwargs)
+        # Aliases, since holding a gradient itself would stop autograd from reusing its memory.
+        self.calls.append((operator, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
+        return result
+
+    @contextmanager
+    def capturing(self):
+        with self:
+            yield
+        for tensor, before in reversed(self.overwritten):
+            tensor.data.copy_(before)
+
+    @torch.no_grad()
+    def replay(self):
+        StandInGraph.replays += 1
+        for operator, args, kwargs, kept in self.calls:
+            if not operator.is_view:
+                for old, new in zip(tree_leaves(kept), tree_leaves(operator(*args, **kwargs)), strict=True):
+                    if old is not None:
+                        old.copy_(new)
+
+
+def captured_on_cpu(function, device=None, graphs=True):
+    call = Captured(function, torch.device("cpu"))
+    call._uses_graphs = graphs
+    return call
+
+
+@pytest.fixture
+def stand_in_cuda(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    for name in ("Event", "Stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, Mock)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
+    monkeypatch.setattr(torch.cuda, "graph", StandInGraph.capturing)
+    monkeypatch.setattr(replay_loop, "Captured", captured_on_cpu)
+    StandInGraph.replays = 0
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_the_stand_in_catches_frozen_numbers_and_host_reads():
+    numbers = iter(range(10))
+    frozen = captured_on_cpu(lambda x: x + next(numbers))
+    results = [frozen(np.array([10 * i])) or frozen.result().item() for i in range(6)]
+    assert results == [0, 11, 22, 33, 43, 53]
+
+    reading = captured_on_cpu(lambda x: x * x.item())
+    with pytest.raises(AssertionError, match="cannot be captured"):
+        [reading(np.ones(1)) for _ in range(4)]
+
+
+ATARI = {"num_envs": 5, "max_episode_steps": 60}
+ANNEALED = {"optimizer.learning_rate": {"start": 1e-3, "end": 1e-4}}
+CASES = [
+    ("CartPole-v1", {"set": {"optimizer.max_gradient_norm": 0.5, "model.dueling": True, "dqn.target_mix": 0.5}}),
+    ("CartPole-v1", {"set": {"optimizer.kind": "rmsprop", "dqn.double": False, "dqn.loss": "huber"}}),
+    (Corridor, {"network": "tabular", "set": {"optimizer.kind": "sgd"}}),
+    ("pong", {**ATARI, "set": {"envs.groups": 2, "model.layer_norm": True, "dqn.double": True, **ANNEALED}}),
+]
+
+
+def train_with(env, options, extra, **more):
+    return train(env, **(options | more | {"set": options["set"] | extra}))
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+@pytest.mark.parametrize(("env", "options"), CASES)
+def test_the_trainer_obeys_the_rules_of_graphs(env, options):
+    train_with(env, options, {"machine.graphs": False}, out="eager", steps=400)
+    assert StandInGraph.replays == 0
+    train_with(env, options, {}, out="captured", steps=400)
+    assert StandInGraph.replays > 50
+    assert_same_state("eager", "captured")
+
+
+@pytest.mark.usefixtures("stand_in_cuda")
+def test_a_replay_in_host_memory_gives_the_same_run(monkeypatch):
+    train(out="device")
+    build = replay_loop.ReplayLoop.__init__
+
+    def build_with_host_replay(loop, *args, **kwargs):
+        build(loop, *args, **kwargs)
+        loop._replay_on_device = False
+
+    monkeypatch.setattr(replay_loop.ReplayLoop, "__init__", build_with_host_replay)
+    assert_same_state("device", train(out="host"))
+
+
+def test_nothing_on_a_device_is_float64():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            dtypes.update(leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+            return operator(*args, **(kwargs or {}))
+
+    def with_float64():
+        return gym.wrappers.DtypeObservation(gym.make("CartPole-v1"), np.float64)
+
+    dtypes = set()
+    with Watch():
+        train(with_float64, steps=150)
+    assert torch.float32 in dtypes
+    assert torch.float64 not in dtypes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("env", "options"), CASES)
+def test_eager_captured_resumed_and_host_replay_agree_on_a_card(env, options):
+    options = options | {"device": "cuda", "horizon_steps": 400}
+    train_with(env, options, {"machine.graphs": False}, out="eager")
+    train_with(env, options, {}, out="captured")
+    train_with(env, options, {"machine.replay": "host"}, out="host")
+    for steps in (300, 600):
+        train_with(env, options, {}, out="split", steps=steps)
+    for other in ("captured", "host", "split"):
+        assert_same_state("eager", other)
+
+
+@pytest.mark.gpu
+def test_a_run_moves_between_a_card_and_a_cpu():
+    for steps, device in ((200, "cuda"), (400, "cpu"), (600, "cuda")):
+        run = train("pong", steps=steps, device=device, **ATARI)
+        assert run.updates == (run.steps - 100) // 4
+    observation, _ = drl.make_env("pong").reset(seed=0)
+    assert drl.load(run).q_values(observation) == pytest.approx(drl.load(run, "cuda").q_values(observation), abs=1e-2)

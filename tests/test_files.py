@@ -1,0 +1,185 @@
+"""Run folders and policy files: what is in them, and what they refuse."""
+
+import json
+import pickle
+import shutil
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.numpy
+from support import ROOT, contents, curve, events, saved_loop, train
+from toy_envs import Loop
+
+import drl
+from drl.run import monitor
+from drl.run.folder import RunFolder
+from drl.run.versions import FORMAT
+
+
+def test_a_run_folder_has_its_documented_entries():
+    run = train("ALE/Pong-v5", out=None, steps=20, num_envs=2, max_episode_steps=30)
+    assert run.path == Path("checkpoints/dqn-ALE-Pong-v5-0")  # nothing in it is forbidden on Windows
+    assert sorted(path.name for path in run.path.iterdir()) == [
+        "best.safetensors", "config.toml", "events.out.tfevents.000000", "policy.safetensors", "state", "summary.json",
+    ]  # fmt: skip
+    summary = json.loads((run.path / "summary.json").read_text())
+    assert {"steps", "updates", "seconds", "steps_per_second", "score", "versions", "hardware"} <= set(summary)
+    assert summary["protocol"] == run.config.protocol == "sticky"
+
+
+def test_tensorboard_gets_every_curve_and_the_settings():
+    values = [value for event in events(train()) for value in event.summary.value]
+    assert {value.tag for value in values} == {
+        "episode/return", "episode/length", "eval/return", "eval/length", "train/loss", "train/q",
+        "train/gradient_norm", "train/epsilon", "train/learning_rate", "speed/steps_per_second", "settings",
+    }  # fmt: skip
+    assert b"    batch_size = 8\n" in next(value for value in values if value.tag == "settings").tensor.string_val[0]
+
+
+def test_curves_appear_while_the_first_episode_is_still_under_way(monkeypatch):
+    monkeypatch.setattr(monitor, "_LONGEST_SILENCE_SECONDS", 0)
+    on_disk = []
+
+    class Watched(Loop):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 150 and not on_disk:
+                on_disk.extend(len(curve("run", tag)) for tag in ("train/loss", "train/q", "speed/steps_per_second"))
+            return super().step(action)
+
+    train(Watched, steps=160, num_envs=1, max_episode_steps=200)
+    assert min(on_disk) > 5
+
+
+def test_the_policy_file_alone_suffices_and_needs_no_pickle(monkeypatch):
+    expected = drl.evaluate(train("FrozenLake-v1", env_options={"map_name": "8x8"}), episodes=3)
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.delattr(pickle, name)
+    drl.resume("run", steps=700, quiet=True)
+    shutil.move("run/best.safetensors", "agent.safetensors")
+    shutil.rmtree("run")
+    assert drl.load("agent.safetensors").spaces.num_states == 64
+    assert drl.evaluate("agent.safetensors", "FrozenLake-v1", episodes=3).env == expected.env
+
+
+def test_a_module_named_in_a_file_is_imported_only_when_asked(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("private_envs.py").write_text("import toy_envs")
+    train("private_envs:Trap-v0")
+    del sys.modules["private_envs"]
+    drl.load("run")
+    for call in (
+        lambda: drl.evaluate("run"),
+        lambda: drl.resume("run", steps=900),
+        lambda: drl.train("run/config.toml", out="other"),
+    ):
+        with pytest.raises(drl.UserError, match="--import private_envs"):
+            call()
+    assert "private_envs" not in sys.modules
+    assert drl.evaluate("run", episodes=1, imports=["private_envs"]).mean > 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: b"",
+        lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:],
+        lambda data: safetensors.numpy.save({"x": np.zeros(1)}),
+    ],
+    ids=["cut", "empty", "altered", "foreign"],
+)
+def test_damaged_files_get_a_plain_message(damage):
+    train()
+    for path, use in [
+        (Path("run/policy.safetensors"), lambda: drl.load("run")),
+        (Path("run/state/state.safetensors"), lambda: train(steps=900)),
+        (next(Path("run/state").glob("*.zst")), lambda: train(steps=900)),
+    ]:
+        whole = path.read_bytes()
+        path.write_bytes(damage(whole))
+        before = contents("run")
+        with pytest.raises(drl.UserError, match=f"{path.name} is .*damaged"):
+            use()
+        assert contents("run") == before
+        path.write_bytes(whole)
+
+
+def test_files_from_a_newer_release_say_so():
+    train()
+    header = json.dumps({"format": FORMAT + 1})
+    safetensors.numpy.save_file({"x": np.zeros(1)}, "run/policy.safetensors", {"drl": header})
+    Path("run/config.toml").write_text(f"format = {FORMAT + 1}")
+    for use in (drl.load, drl.resume):
+        with pytest.raises(drl.UserError, match="Upgrade drl"):
+            use("run")
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("name", ["cartpole", "breakout"])
+def test_stored_runs_of_every_format_open_whole(version, name):
+    stored = ROOT / f"tests/data/format-{version}"
+    shutil.copytree(stored / name, "run")
+    policy = drl.load("run")
+    expected = json.loads((stored / "q-values.json").read_text())[name]
+    assert policy.q_values(drl.make_env(policy.config.env).reset(seed=0)[0]) == pytest.approx(expected, abs=1e-4)
+    assert drl.load("run/best.safetensors").score is not None
+
+    old_curve, old_rows = curve("run", "train/epsilon"), saved_loop("run")["replay"]["blocks"]["0"].read()
+    run = drl.resume("run", steps=policy.steps + 50, quiet=True)
+    assert run.updates > 0
+    assert curve("run", "train/epsilon")[: len(old_curve)] == old_curve != []
+    new_rows = saved_loop("run")["replay"]["blocks"]["0"].read()
+    for column, old in old_rows.items():
+        assert np.array_equal(new_rows[column][: len(old)], old)
+    assert new_rows["age"][len(old) :].min() > 0 or name == "cartpole"  # the emulators came back, and play on
+
+
+def test_a_folder_that_holds_anything_else_is_refused_untouched():
+    train()
+    Path("notes").mkdir()
+    Path("notes/config.toml").write_text("mine = true")
+    Path("file").write_text("mine")
+    shutil.copytree("run", "stateless", ignore=shutil.ignore_patterns("state.safetensors"))
+    before = contents(".")
+    for options, message in [
+        ({"seed": 1}, "its seed is 0, not 1"),
+        ({"env": "Acrobot-v1"}, "its env is CartPole-v1"),
+        ({"set": {"dqn.double": False}}, "dqn.double is True, not False"),
+        ({"out": "notes"}, "not a drl run"),
+        ({"out": "file"}, "not a drl run"),
+        ({"out": "file/run"}, "Cannot write"),
+        ({"out": "stateless", "steps": 900}, "no saved state"),
+    ]:
+        with pytest.raises(drl.UserError, match=message):
+            train(**options)
+    with pytest.raises(drl.UserError, match="its gamma is"):
+        drl.resume("run", gamma=0.5)
+    assert contents(".") == before
+
+
+def test_an_edited_config_cannot_change_a_run_midway():
+    train()
+    config = Path("run/config.toml")
+    config.write_text(config.read_text().replace("gamma = 0.99", "gamma = 0.5"))
+    with pytest.raises(drl.UserError, match=r"gamma is 0.99, not 0.5"):
+        drl.resume("run", steps=900)
+
+
+def test_two_processes_cannot_share_a_folder():
+    train()
+    with RunFolder("run").locked(), pytest.raises(drl.UserError, match="Another process"):
+        train(steps=900)
+
+
+def test_free_disk_is_checked_at_the_start(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1000))
+    with pytest.raises(drl.UserError, match="GB is free"):
+        train()
+    assert not Path("run").exists()
