@@ -71,6 +71,10 @@ def drl_speed(work: Work, device: str) -> float:
         "eval.every_steps": 0,
         "eval.episodes": 1,
         "log.every_steps": untimed,
+        # Stable-Baselines3 has none of these. On Atari they are off already.
+        "dqn.double": False,
+        "dqn.n_step": 1,
+        "model.layer_norm": False,
     }
     steps = untimed + work.steps[device][0]
     with tempfile.TemporaryDirectory() as out:
@@ -84,12 +88,14 @@ def drl_speed(work: Work, device: str) -> float:
 
 def sb3_speed(work: Work, device: str, alternative: bool) -> float:
     """`alternative` tries the other sensible set-up: subprocesses for Atari, and one thread for CartPole."""
+    import ale_py
     import torch
     from stable_baselines3 import DQN
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
     if work.env == PONG:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         vector = SubprocVecEnv if alternative else None
         envs = VecFrameStack(make_atari_env(f"ale_py:{PONG}", work.num_envs, vec_env_cls=vector), 4)
         policy = {"policy": "CnnPolicy"}

@@ -17,9 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from toy_envs import Corridor
 
 import drl
+from drl.core import capture
 from drl.core.capture import Captured
+from drl.core.tape import Tape
 from drl.loops import replay as replay_loop
 
+CPU = torch.device("cpu")
 HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal", "lift_fresh"}
 
 
@@ -58,12 +61,6 @@ class StandInGraph(TorchDispatchMode):
                         old.copy_(new)
 
 
-def captured_on_cpu(function, device=None, graphs=True):
-    call = Captured(function, torch.device("cpu"))
-    call._uses_graphs = graphs
-    return call
-
-
 @pytest.fixture
 def stand_in_cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
@@ -72,18 +69,18 @@ def stand_in_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
     monkeypatch.setattr(torch.cuda, "graph", StandInGraph.capturing)
-    monkeypatch.setattr(replay_loop, "Captured", captured_on_cpu)
+    monkeypatch.setitem(capture._RUNNERS, "cpu", capture._CudaGraph)
     StandInGraph.replays = 0
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_the_stand_in_catches_frozen_numbers_and_host_reads():
     numbers = iter(range(10))
-    frozen = captured_on_cpu(lambda x: x + next(numbers))
+    frozen = Captured(lambda x: x + next(numbers), CPU)
     results = [frozen(np.array([10 * i])) or frozen.result().item() for i in range(6)]
     assert results == [0, 11, 22, 33, 43, 53]
 
-    reading = captured_on_cpu(lambda x: x * x.item())
+    reading = Captured(lambda x: x * x.item(), CPU)
     with pytest.raises(AssertionError, match="cannot be captured"):
         [reading(np.ones(1)) for _ in range(4)]
 
@@ -112,6 +109,28 @@ def test_the_trainer_obeys_the_rules_of_graphs(env, options):
     assert_same_state("eager", "captured")
 
 
+@pytest.mark.parametrize(("env", "options"), CASES)
+def test_tapes_give_the_same_bits_as_eager_calls(env, options, monkeypatch):
+    replayed, replay = set(), Tape.replay
+    monkeypatch.setattr(Tape, "replay", lambda tape: (replayed.add(tape), replay(tape)))
+    train_with(env, options, {"machine.graphs": False}, out="eager", steps=400)
+    assert not replayed
+    train_with(env, options, {}, out="taped", steps=400)
+    assert len(replayed) >= 2  # acting and learning
+    assert_same_state("eager", "taped")
+
+
+def test_what_a_tape_would_get_wrong_runs_eagerly():
+    numbers = iter(range(10))
+    for function, expected in [
+        (lambda x: x + next(numbers), [0, 2, 4, 6, 8]),
+        (lambda x: x + (x.item() > 2), [0, 1, 2, 4, 5]),
+        (lambda x: x[x > 2].sum(), [0, 0, 0, 3, 4]),
+    ]:
+        call = Captured(function, CPU)
+        assert [call(np.array([i])) or call.result().item() for i in range(5)] == expected
+
+
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_a_replay_in_host_memory_gives_the_same_run(monkeypatch):
     train(out="device")
@@ -136,7 +155,7 @@ def test_nothing_on_a_device_is_float64():
 
     dtypes = set()
     with Watch():
-        train(with_float64, steps=150)
+        train(with_float64, steps=150, set={"machine.graphs": False})
     assert torch.float32 in dtypes
     assert torch.float64 not in dtypes
 

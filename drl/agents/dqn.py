@@ -34,6 +34,7 @@ class DQN:
         self.batch_size = batch_size
         self.device = optimizer.parameters[0].device
         self._loss = loss
+        self._loss_weights = torch.full((batch_size,), 1 / batch_size, device=self.device)
         self._double = double
         self._max_gradient_norm = max_gradient_norm
         self._metric_sums = torch.zeros(len(_METRICS), device=self.device)
@@ -54,10 +55,10 @@ class DQN:
         for start in range(0, len(targets), self.batch_size):
             rows = slice(start, start + self.batch_size)
             q = value_of(self.network(batch.observation[rows]), batch.action[rows])
-            loss = self._loss(q, targets[rows]).mean()
-            gradients = self.optimizer.gradients(loss)
+            losses = self._loss(q, targets[rows])
+            gradients = self.optimizer.gradients(losses, self._loss_weights)
             if rows.stop >= len(targets):  # measuring the last step alone is enough for a chart
-                self._record(q.detach().mean(), loss.detach(), _norm(gradients))
+                self._record(q.detach().mean(), losses.detach().mean(), _norm(gradients))
             if self._max_gradient_norm < math.inf:
                 torch._foreach_mul_(gradients, (self._max_gradient_norm / _norm(gradients)).clamp(max=1))
             self.optimizer.step(gradients)

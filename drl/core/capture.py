@@ -1,4 +1,5 @@
-"""Runs a function of tensors on NumPy arguments: as a CUDA graph on a card, and as it is elsewhere.
+"""Runs a function of tensors on NumPy arguments: as a CUDA graph on a card, from a tape on a CPU if it is small,
+and otherwise as it is.
 
 A captured function must obey the rules of graphs, since only its kernels are replayed:
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from drl.core.records import Array
+from drl.core.tape import Tape
 
 TensorFunction: TypeAlias = Callable[..., Tensor | None]
 
@@ -30,28 +32,62 @@ class Captured:
     def __init__(self, function: TensorFunction, device: torch.device, graphs: bool = True) -> None:
         self._function = function
         self._device = device
-        self._on_cpu = device.type == "cpu"
-        self._uses_graphs = graphs and device.type == "cuda"
-        self._graphs: dict[tuple[tuple[int, ...], ...], _Graph] = {}
-        self._latest: _Graph | Tensor | None = None
+        self._runner = _RUNNERS.get(device.type, _Eager) if graphs else _Eager
+        self._by_shapes: dict[tuple[tuple[int, ...], ...], _Eager | _CudaGraph] = {}
 
     def __call__(self, *arrays: Array) -> None:
-        if self._uses_graphs:
-            shapes = tuple(array.shape for array in arrays)
-            if shapes not in self._graphs:
-                self._graphs[shapes] = _Graph(self._function, arrays, self._device)
-            self._graphs[shapes].launch(arrays)
-            self._latest = self._graphs[shapes]
-        else:
-            tensors = map(torch.from_numpy, arrays)
-            self._latest = self._function(*(tensors if self._on_cpu else (t.to(self._device) for t in tensors)))
+        shapes = tuple(array.shape for array in arrays)
+        if shapes not in self._by_shapes:
+            self._by_shapes[shapes] = self._runner(self._function, arrays, self._device)
+        self._latest = self._by_shapes[shapes]
+        self._latest.launch(arrays)
 
     def result(self) -> Array:
-        assert self._latest is not None, "there is no call with a result to wait for"
-        return self._latest.result() if isinstance(self._latest, _Graph) else self._latest.numpy(force=True)
+        return self._latest.result()
 
 
-class _Graph:
+class _Eager:
+    def __init__(self, function: TensorFunction, arrays: Sequence[Array], device: torch.device) -> None:
+        self._function, self._device = function, device
+        self._output: Tensor | None = None
+
+    def launch(self, arrays: Sequence[Array]) -> None:
+        self._output = self._function(*(torch.from_numpy(array).to(self._device) for array in arrays))
+
+    def result(self) -> Array:
+        assert self._output is not None, "the function returns nothing"
+        return self._output.numpy(force=True).copy()
+
+
+class _Taped(_Eager):
+    """Records the first two calls. If they are alike the second is replayed from then on."""
+
+    def __init__(self, function: TensorFunction, arrays: Sequence[Array], device: torch.device) -> None:
+        super().__init__(function, arrays, device)
+        self._arguments = [torch.from_numpy(array).clone() for array in arrays]
+        self._staged = [argument.numpy() for argument in self._arguments]
+        self._first: Tape | None = None
+        self._run: Callable[[], None] = self._record
+
+    def launch(self, arrays: Sequence[Array]) -> None:
+        for staged, array in zip(self._staged, arrays, strict=True):
+            staged[...] = array
+        self._run()
+
+    def _call(self) -> None:
+        self._output = self._function(*self._arguments)
+
+    def _record(self) -> None:
+        with (tape := Tape()):
+            self._call()
+        if self._first is None:
+            self._first = tape
+        else:
+            self._run = tape.replay if tape.repeats(self._first) else self._call
+            self._first = None
+
+
+class _CudaGraph:
     """The function, for one set of argument shapes. All its arguments cross to the card in a single copy."""
 
     def __init__(self, function: TensorFunction, arrays: Sequence[Array], device: torch.device) -> None:
@@ -119,3 +155,6 @@ class _Graph:
             if collecting:
                 gc.enable()
         return graph
+
+
+_RUNNERS: dict[str, type[_Eager | _CudaGraph]] = {"cpu": _Taped, "cuda": _CudaGraph}

@@ -72,7 +72,7 @@ class ReplayLoop:
             burst = next(bursts, None)
         group.send(epsilon_greedy(actor.choose.result(), step.mask, self.epsilon(self.steps), self._rng))
 
-        self.replay.add(step, actor.stack.newest if self._replay_on_device else None)
+        self.replay.add(step, actor.stack.newest)
         return _ended_episodes(step, steps_before)
 
     def _draw_bursts(self) -> Iterator[Transitions[Array]]:

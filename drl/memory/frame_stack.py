@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from drl.core.records import State
+from drl.memory.words import as_words
 
 
 class FrameStack:
@@ -25,14 +26,13 @@ class FrameStack:
         self._frames = torch.zeros(num_envs, depth, *frame_shape, dtype=dtype, device=device)
         self._depth = depth
         self._stacks = self._frames.flatten(1, 2)
-        self._flag_shape = (num_envs,) + (1,) * (self._frames.ndim - 1)
+        self._words = as_words(self._frames, 2)
         self.newest = self._frames[:, -1]
 
     def push(self, frames: Tensor, first: Tensor) -> Tensor:
         """Returns the stacks, in a buffer that the next push overwrites."""
         if self._depth > 1:
-            older = torch.where(first.view(self._flag_shape), frames.unsqueeze(1), self._frames[:, 1:])
-            self._frames[:, :-1] = older
+            self._words[:, :-1] = torch.where(first.view(-1, 1, 1), as_words(frames).unsqueeze(1), self._words[:, 1:])
         self.newest.copy_(frames)
         return self._stacks
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from drl.core.records import Array, Block, State, TimeStep, Transitions, any_true
+from drl.memory.words import as_words
 from drl.ops.returns import n_step_return
 
 _BLOCK_BYTES = 8 * 2**20
@@ -51,9 +52,7 @@ class Replay:
 
         self._frames = torch.empty(self.capacity, *frame_shape, dtype=dtype, device=device)
         self._stack_shape = (-1, stack * frame_shape[0], *frame_shape[1:])
-        # A GPU gathers one element at a time, so give it the widest elements that fit.
-        rows = self._frames.flatten(1)
-        self._words = rows.view(torch.int64) if rows[0].nbytes % 8 == 0 else rows
+        self._words = as_words(self._frames)
         self._columns = _columns(self.capacity, num_actions)
         self.row_bytes = self.bytes_per_step(frame_shape, dtype, num_actions)
         self._rows_per_block = max(1, _BLOCK_BYTES // self.row_bytes)
@@ -76,13 +75,16 @@ class Replay:
         return self.written >= (self._n_step + 2) * self._num_envs
 
     def add(self, step: TimeStep, frames: Tensor | None = None) -> None:
-        """Stores the next environments' rows. `frames` is their observations, if already on the device."""
+        """Stores the next environments' rows. `frames` is their observations, if those are on a GPU already."""
         start, count = self.written % self.capacity, len(step.first)
         if start % self._num_envs + count > self._num_envs:
             raise ValueError(f"each of the {self._num_envs} environments must add one row before any adds two")
         rows, columns = slice(start, start + count), self._columns
         previous = (start - self._num_envs) % self.capacity
-        self._frames[rows] = torch.from_numpy(step.observation) if frames is None else frames
+        if self._frames.is_cpu:  # NumPy's copy uses one thread, and leaves the other cores to the emulators
+            self._frames.numpy()[rows] = step.observation
+        else:
+            self._frames[rows] = torch.from_numpy(step.observation) if frames is None else frames
         columns["mask"][rows] = step.mask
         columns["action"][rows] = step.action
         columns["reward"][rows] = step.reward.clip(-1, 1) if self._clip_rewards else step.reward

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from drl.core.records import State
 
@@ -26,9 +25,9 @@ class Optimizer(ABC):
             self.learning_rate = learning_rate
             self._rate.fill_(learning_rate)
 
-    def gradients(self, loss: Tensor) -> list[Tensor]:
-        """One for each parameter, in that parameter's memory layout, which fused kernels rely on."""
-        loss.backward()
+    def gradients(self, losses: Tensor, weights: Tensor | None = None) -> list[Tensor]:
+        """Of one loss, or of a weighted sum. Each has its parameter's memory layout, which fused kernels need."""
+        losses.backward(weights)
         gradients = []
         for parameter in self.parameters:
             gradients.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
@@ -62,16 +61,15 @@ class Adam(Optimizer):
     def __init__(self, parameters: Iterable[Tensor], learning_rate: float, eps: float = 1e-8) -> None:
         super().__init__(parameters, learning_rate)
         self.eps = eps
-        steps = [torch.zeros_like(self._rate) for _ in self.parameters]
-        self._slots = {"mean": self._zeros(), "mean_square": self._zeros(), "steps": steps}
+        self._slots = {"mean": self._zeros(), "mean_square": self._zeros(), "steps": [torch.zeros_like(self._rate)]}
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
         slots = self._slots
-        adam(
-            self.parameters, gradients, slots["mean"], slots["mean_square"], [], slots["steps"],
-            lr=self._rate, beta1=0.9, beta2=0.999, eps=self.eps, weight_decay=0.0,
-            fused=True, capturable=self._rate.is_cuda, amsgrad=False, maximize=False,
+        slots["steps"][0].add_(1)
+        torch._fused_adam_(
+            self.parameters, gradients, slots["mean"], slots["mean_square"], [], slots["steps"] * len(gradients),
+            lr=self._rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
         )  # fmt: skip
 
 

@@ -17,6 +17,7 @@ from drl.envs import Spaces
 
 # On a CPU, a batch of a few dozen images cannot keep more than this busy.
 _MOST_TORCH_THREADS = 8
+_LARGEST_KEPT_BLOCK_BYTES = 31 * 2**20
 _DEVICES = ("cuda", "mps", "cpu")  # fastest first
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -78,6 +79,9 @@ def torch_settings(threads: int, tf32: bool) -> Iterator[None]:
     """Repeatable kernels on so many threads. The caller's own settings come back afterwards."""
     previous = torch.get_num_threads()
     torch.set_num_threads(threads)
+    # Freeing one large block teaches glibc to keep blocks of that size. Otherwise it may hand each update's
+    # activations back to the system, and fault them in again page by page.
+    torch.empty(_LARGEST_KEPT_BLOCK_BYTES, dtype=torch.uint8)
     try:
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=tf32):
             yield

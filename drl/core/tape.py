@@ -1,0 +1,100 @@
+"""The CPU's counterpart of a CUDA graph: the operators of one call, to run again on the same memory.
+
+A small network spends most of an update in Python and autograd, and a tape skips both. It runs the same
+kernels, so it gives the same bits.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# A tape keeps every intermediate result. Past this size arithmetic dominates, and reusing memory is quicker.
+_MAX_BYTES = 8 * 2**20
+_DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class _Call(NamedTuple):
+    operator: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+
+
+class Tape(TorchDispatchMode):
+    """Operators run as usual inside `with tape:`, and `replay` then runs them again, if the tape is `usable`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.usable = True
+        self._calls: list[_Call] = []
+        self._steps: list[Callable[[], object]] = []
+        self._bytes = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise PyTorch imports its compiler, which takes over a second
+
+    def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        mutates = operator._schema.is_mutable
+        if not self.usable or (not mutates and _is_view(result, args)):
+            return result
+        # Aliases, because autograd copies a gradient that anything else refers to.
+        self._calls.append(_Call(operator, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
+        self._bytes += 0 if mutates else sum(tensor.nbytes for tensor in _tensors(result))
+        if self._bytes > _MAX_BYTES or _DEPENDS_ON_DATA.intersection(operator.tags):
+            self.usable, self._calls = False, []
+        return result
+
+    def repeats(self, other: "Tape") -> bool:
+        """Whether two calls ran the same operators with the same Python numbers, as a replay would."""
+        ours, theirs = (tree_map_only(Tensor, Tensor.size, tape._calls) for tape in (self, other))
+        return self.usable and other.usable and ours == theirs
+
+    def replay(self) -> None:
+        self._steps = self._steps or [_in_place(call) for call in self._calls]
+        with torch.inference_mode():
+            for step in self._steps:
+                step()
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _is_view(result: Any, args: Any) -> bool:
+    """Views need no replaying, since the memory under them never moves."""
+    inputs = {tensor.untyped_storage().data_ptr() for tensor in _tensors(args)}
+    outputs = {tensor.untyped_storage().data_ptr() for tensor in _tensors(result)}
+    return bool(outputs) and outputs <= inputs
+
+
+def _in_place(call: _Call) -> Callable[[], object]:
+    """The call again, with its results going where they went the first time."""
+    operator, args, kwargs, result = call
+    if operator._schema.is_mutable:
+        return partial(operator, *args, **kwargs)
+    results = result if isinstance(result, tuple) else (result,)
+    for name in operator.overloadpacket.overloads():
+        overload = getattr(operator.overloadpacket, name)
+        outputs = [argument.name for argument in overload._schema.arguments if argument.is_out]
+        if outputs and _inputs(overload) == _inputs(operator) and all(kept is not None for kept in results):
+            return partial(overload, *args, **kwargs, **dict(zip(outputs, results, strict=True)))
+
+    kept_tensors = _tensors(result)
+
+    def compute_and_copy() -> None:
+        for kept, fresh in zip(kept_tensors, _tensors(operator(*args, **kwargs)), strict=True):
+            kept.copy_(fresh)
+
+    return compute_and_copy
+
+
+def _inputs(operator: OpOverload) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in operator._schema.arguments if not argument.is_out]
