@@ -4,20 +4,50 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from drl import problems
+from drl.core.errors import UserError
+
 if TYPE_CHECKING:
-    from drl.api import Evaluation, Policy, Run, UserError, evaluate, load, make_env, resume, train
+    from drl.api import evaluate, load, make_env, resume, train
+    from drl.run.evaluation import Evaluation
+    from drl.run.folder import Run
+    from drl.run.policy import Policy
+    from drl.run.showing import show
+    from drl.run.solving import solve
+
+__all__ = [
+    "Evaluation",
+    "Policy",
+    "Run",
+    "UserError",
+    "evaluate",
+    "load",
+    "make_env",
+    "resume",
+    "show",
+    "solve",
+    "train",
+]
+
+_HOMES = {
+    "Evaluation": "run.evaluation",
+    "Policy": "run.policy",
+    "Run": "run.folder",
+    "show": "run.showing",
+    "solve": "run.solving",
+}
 
 # PyTorch's idle threads spin for milliseconds by default, on the very cores that the emulators are about to need.
 # This is read when torch is first imported.
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
-__all__ = ["Evaluation", "Policy", "Run", "UserError", "evaluate", "load", "make_env", "resume", "train"]
+problems.register()
 
 
 def __getattr__(name: str) -> Any:
-    """Imports PyTorch on first use, so that `drl --help` need not wait for it."""
+    """Imports PyTorch on first use, so that `drl --help` and `drl solve` need not wait for it."""
     if name in __all__:
-        return getattr(import_module("drl.api"), name)
+        return getattr(import_module(f"drl.{_HOMES.get(name, 'api')}"), name)
     raise AttributeError(f"module 'drl' has no attribute {name!r}")
 
 

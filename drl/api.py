@@ -8,20 +8,19 @@ from typing import Any
 from drl.core.errors import UserError
 from drl.envs import EnvFunction, find_env
 from drl.envs.gym import Env
-from drl.run import machine, training
+from drl.run import machine
 from drl.run.config import Config
 from drl.run.evaluation import Evaluation, Evaluator
 from drl.run.folder import Run, RunFolder, default_path
 from drl.run.policy import Policy
 from drl.run.request import Request, saved_source
 from drl.run.settings import Settings, from_assignments, merge, read_count, validate
-
-__all__ = ["Evaluation", "Policy", "Run", "UserError", "evaluate", "load", "make_env", "resume", "train"]
+from drl.run.startup import start_or_continue
 
 
 def train(
     recipe: str | os.PathLike[str],
-    env: str | EnvFunction | None = None,
+    env: str | os.PathLike[str] | EnvFunction | None = None,
     *,
     set: Iterable[str] | Mapping[str, Any] = (),
     imports: Collection[str] = (),
@@ -35,11 +34,11 @@ def train(
     """
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
     config = request.resolve()
-    folder = RunFolder(request.out or default_path(config))
+    folder = RunFolder(request.out or default_path(config, request.source.label))
     if (saved := folder.saved_config()) is not None:
         config = request.resolve(continued=saved)
         _require_same_run(folder, saved, config, "Use another --out, or drl resume to continue that one.")
-    return training.train(config, request.source, folder, quiet)
+    return start_or_continue(config, request.source, folder, quiet)
 
 
 def resume(
@@ -59,9 +58,8 @@ def resume(
     here = {} if machine.has_device(saved.device) else {"device": "auto"}
     config = validate(merge(saved.model_dump(), here, *_changes(set, settings)))
     source = saved_source(saved, env, imports)
-    config = config.model_copy(update={"env": source.name}) if env else config
     _require_same_run(folder, saved, config, "To change that, train a new run.")
-    return training.train(config, source, folder, quiet)
+    return start_or_continue(config, source, folder, quiet)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu") -> Policy:
@@ -71,7 +69,7 @@ def load(path: str | os.PathLike[str], device: str = "cpu") -> Policy:
 
 def evaluate(
     policy: Policy | str | os.PathLike[str],
-    env: str | EnvFunction | None = None,
+    env: str | os.PathLike[str] | EnvFunction | None = None,
     *,
     episodes: int | str = 30,
     seed: int | str = 0,
@@ -88,7 +86,7 @@ def evaluate(
         return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon)
 
 
-def make_env(env: str | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:
+def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:
     """A Gymnasium environment whose observations a policy accepts. Atari comes preprocessed and stacked."""
     return find_env(env, options, max_episode_steps).single()
 

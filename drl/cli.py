@@ -19,7 +19,7 @@ from drl.core.errors import NumericalError, UserError
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 app = typer.Typer(
-    help="Train, resume and evaluate deep reinforcement learning agents.",
+    help="Train, evaluate and inspect reinforcement learning agents, from small mazes to Atari.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -32,13 +32,16 @@ Steps = Annotated[str | None, Option(metavar="N", help="The run's total: 1000000
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|mps", help="auto takes a GPU where it is faster.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as dqn.n_step=3.")]
 Imports = Annotated[list[str] | None, Option("--import", metavar="MODULE", help="Your module, for its environment.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Plot = Annotated[str | None, Option(metavar="FILE", help="Also draw a picture: .png, .svg or .pdf.")]
+Saved = Annotated[str, Argument(metavar="RUN|FILE", help="A run's folder, or a .safetensors file.")]
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 
 
 @app.command()
 def train(
     recipe: Annotated[str, Argument(metavar="RECIPE", help="A name from `drl list`, or a TOML file.")],
-    env: Annotated[str | None, Option(metavar="ID", help="A Gymnasium id, module:Id or an Atari game.")] = None,
+    env: Annotated[str | None, Option(metavar="ID", help="A Gymnasium id, Atari game or maze file.")] = None,
     steps: Steps = None,
     seed: Annotated[str | None, Option(metavar="N", help="One seed gives one run.")] = None,
     gamma: Annotated[str | None, Option(metavar="G", help="The discount.")] = None,
@@ -48,22 +51,13 @@ def train(
     out: Annotated[str | None, Option(metavar="RUN", help="Default: checkpoints/RECIPE-ENV-SEED.")] = None,
     assignments: Set = None,
     imports: Imports = None,
+    explain: Annotated[bool, Option("--explain", help="Print each classic update with its numbers.")] = False,
     quiet: Quiet = False,
 ) -> None:
     """Train a recipe, or continue it if its folder holds the same run."""
-    settings = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network}
-    _report(
-        drl.train(
-            recipe,
-            env,
-            device=device,
-            out=out,
-            set=assignments or (),
-            imports=imports or (),
-            quiet=quiet,
-            **settings,
-        )
-    )
+    flags = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network, "device": device}
+    changes = [*(assignments or ()), *(["log.updates=true"] if explain else ())]
+    _report(drl.train(recipe, env, out=out, set=changes, imports=imports or (), quiet=quiet, **flags))
 
 
 @app.command()
@@ -81,13 +75,13 @@ def resume(
 
 @app.command("eval")
 def evaluate(
-    policy: Annotated[str, Argument(metavar="RUN|FILE", help="A run's folder, or a .safetensors file.")],
+    policy: Saved,
     episodes: Annotated[str, Option(metavar="N", help="Whole episodes to play.")] = "30",
     seed: Annotated[str, Option(metavar="N", help="One seed gives the same episodes.")] = "0",
     env: Annotated[str | None, Option(metavar="ID", help="Default: the one it was trained on.")] = None,
     device: Device = "cpu",
     imports: Imports = None,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Score a saved policy."""
     with redirect_stdout(sys.stderr):  # environments may print
@@ -96,13 +90,37 @@ def evaluate(
     print(json.dumps(result.to_json()) if as_json else f"Score: {result}")
 
 
+@app.command()
+def solve(
+    env: Annotated[str, Argument(metavar="MAZE|ID", help="A maze file, or an environment with a table P.")],
+    method: Annotated[str, Option(metavar="value-iteration|policy-iteration")] = "value-iteration",
+    gamma: Annotated[float | None, Option(metavar="G", help="Default: 1; 0.8 for the robot.")] = None,
+    plot: Plot = None,
+    assignments: Annotated[list[str] | None, Option("--set", metavar="env_options.KEY=VALUE")] = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Work out the exact values and best actions of a small problem."""
+    with redirect_stdout(sys.stderr):
+        plan = drl.solve(env, method, gamma, set=assignments or (), imports=imports or ())
+    if plot:
+        plan.plot(plot)
+    print(json.dumps(plan.to_json()) if as_json else plan)
+
+
+@app.command()
+def show(run: Saved, plot: Plot = None, imports: Imports = None) -> None:
+    """Print the Q-table that an agent has learned, or draw the bicycle's progress."""
+    print(drl.show(run, plot, imports=imports or ()))
+
+
 @app.command("list")
 def list_recipes() -> None:
     """Show the recipes."""
     from drl.run.recipe_files import descriptions
 
     for name, description in descriptions().items():
-        print(f"{name:<12}{description}")
+        print(f"{name:<16}{description}")
 
 
 def _report(run: "drl.Run") -> None:

@@ -206,7 +206,7 @@ def full_replay() -> str:
 
 
 def gpu_tests() -> str:
-    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu"], cwd=ROOT).returncode
+    failed = subprocess.run([sys.executable, "-m", "pytest", "-q", "-n0", "-m", "gpu"], cwd=ROOT).returncode
     return "FAILED" if failed else "passed"
 
 

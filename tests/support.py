@@ -13,6 +13,7 @@ import drl
 from drl.core.records import Block
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import dotted
+from drl.run.events import read_curve
 
 ROOT = Path(__file__).parent.parent
 
@@ -78,7 +79,7 @@ def events(run):
 
 
 def curve(run, tag):
-    return [(e.step, value.simple_value) for e in events(run) for value in e.summary.value if value.tag == tag]
+    return read_curve(Path(run), tag)
 
 
 def contents(folder):

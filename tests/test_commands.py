@@ -1,10 +1,13 @@
+import io
 import json
 import os
 import re
 import runpy
 import shlex
+import shutil
 import signal
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -75,6 +78,12 @@ def test_a_module_in_the_current_folder_is_found_and_its_prints_stay_out_of_json
         "resume nowhere",
         "eval nowhere",
         "eval .",
+        "solve CartPole-v1",
+        "solve missing.txt",
+        "solve drl/Maze-v0 --gamma 2",
+        "solve drl/Maze-v0 --method guess",
+        "solve drl/Maze-v0 --plot values.doc",
+        "train dqn --env drl/Maze-v0 --explain",
     ],
 )
 def test_a_mistake_gets_status_2_and_one_line(run, line, tmp_path):
@@ -85,12 +94,39 @@ def test_a_mistake_gets_status_2_and_one_line(run, line, tmp_path):
 
 def test_list_names_every_recipe(run):
     status, out, _ = run("list")
-    assert (status, [line.split()[0] for line in out.splitlines()]) == (0, ["dqn", "dqn-nature", "pong"])
+    names = "dqn dqn-nature expected-sarsa mc-prediction monte-carlo pong q-learning sarsa td-prediction"
+    assert (status, " ".join(line.split()[0] for line in out.splitlines())) == (0, names)
 
 
-@pytest.mark.parametrize("argument", ["--help", "list"])
-def test_quick_commands_do_not_import_torch(argument):
-    result = python(f"import sys, drl.cli\ntry: drl.cli.main([{argument!r}])\nfinally: print('torch' in sys.modules)")
+def test_solve_prints_the_grid_or_json_and_draws(run):
+    status, out, _ = run("solve", "drl/RobotMaze-v0", "--plot", "pictures/values.png")
+    assert (status, out.split()[:18]) == (0, ["21.68", "39.6", "62", "39.6", "0", "90", "62", "90", "0", "v", ">", "v", "v", "X", "v", ">", ">", "G"])
+    assert Path("pictures/values.png").read_bytes().startswith(b"\x89PNG")
+    Path("$maze$.txt").write_text("S#.\n.G#")
+    line = "solve $maze$.txt --method policy-iteration --gamma 0.5 --json --plot values.svg"
+    result = json.loads(run(*line.split())[1])
+    assert result["values"] == [-1.5, None, 0, -1, 0, None]
+    assert (result["policy"], result["unreachable"]) == ([3, None, None, 1, None, None], [2])
+    assert result["start_value"] == -1.5
+    assert "Best values of $maze$.txt" in Path("values.svg").read_text(encoding="utf-8")
+
+
+def test_explain_prints_true_sums_and_show_marks_illegal_moves(run):
+    out = run("train", "q-learning", "--env", "drl/RobotMaze-v0", "--steps", "300", "--explain", "--out", "run")[1]
+    updates = [line.split(" = ") for line in out.splitlines() if line.startswith("Q(")]
+    assert len(updates) == 300
+    assert all(eval(working) == pytest.approx(float(result), abs=2e-3) for _, working, result in updates)
+    rows = {row[0]: row[1:] for row in map(str.split, run("show", "run", "--plot", "learned.png")[1].splitlines())}
+    assert rows["state"] == ["left", "right", "up", "down", "best"]
+    assert [cell == "x" for cell in rows["6"][:4]] == [True, False, False, True]
+    last_update = next(result for name, _, result in reversed(updates) if name == "Q(6, right)")
+    assert float(rows["6"][1]) == pytest.approx(float(last_update), abs=0.01)
+    assert Path("learned.png").exists()
+
+
+@pytest.mark.parametrize("line", ["--help", "list", "solve drl/Maze-v0"])
+def test_quick_commands_do_not_import_torch(line):
+    result = python(f"import sys, drl.cli\ntry: drl.cli.main({line.split()})\nfinally: print('torch' in sys.modules)")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "False")
 
 
@@ -133,9 +169,28 @@ def test_container_limits_count(tmp_path, monkeypatch):
     assert machine.free_host_bytes() < 1000
 
 
-def test_the_python_examples_in_the_manual_run():
-    page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert len(examples) >= 3
-    for example in examples:
-        exec(example.replace("steps=100_000", "steps=2000"), {})
+@pytest.mark.parametrize("page", ["python.md", "tutorial.md"])
+def test_the_examples_in_the_manual_run(page, run):
+    """Each page runs from top to bottom. Long trainings are cut short, and every shown output is checked."""
+    shutil.copytree(ROOT / "checkpoints/pretrained", "checkpoints/pretrained")
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    blocks = re.findall(r"```(python|sh)\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL)
+    assert len(blocks) >= 4
+    names = {}
+    for language, code, shown in blocks:
+        if language == "python":
+            with redirect_stdout(io.StringIO()) as printed:
+                exec(code.replace("steps=100_000", "steps=2000"), names)
+            out = printed.getvalue()
+        else:
+            results = [run(*shlex.split(line)[1:], *shortened(line)) for line in code.splitlines()]
+            assert [status for status, _, _ in results] == [0] * len(results), results
+            out = "".join(out for _, out, _ in results)
+        assert shown in out
+
+
+def shortened(line):
+    if line.startswith("drl eval"):
+        return ["--episodes", "1"]
+    slow = line.startswith("drl train") and any(name in line for name in ("dqn", "pong", "Bicycle", "MountainCar"))
+    return ["--steps", "1200", "--set", "eval.episodes=1"] if slow else []

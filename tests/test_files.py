@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from gymnasium import spaces
 from support import ROOT, contents, curve, events, saved_loop, train
 from toy_envs import Loop
 
@@ -64,7 +65,7 @@ def test_the_policy_file_alone_suffices_and_needs_no_pickle(monkeypatch):
     drl.resume("run", steps=700, quiet=True)
     shutil.move("run/best.safetensors", "agent.safetensors")
     shutil.rmtree("run")
-    assert drl.load("agent.safetensors").spaces.num_states == 64
+    assert drl.load("agent.safetensors").spaces.discrete_sizes == [64]
     assert drl.evaluate("agent.safetensors", "FrozenLake-v1", episodes=3).env == expected.env
 
 
@@ -122,23 +123,25 @@ def test_files_from_a_newer_release_say_so():
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("name", ["cartpole", "breakout"])
-def test_stored_runs_of_every_format_open_whole(version, name):
+@pytest.mark.parametrize("name", ["cartpole", "breakout", "bicycle", "prediction"])
+def test_stored_runs_of_every_format_open_whole(version, name, capsys):
     stored = ROOT / f"tests/data/format-{version}"
     shutil.copytree(stored / name, "run")
     policy = drl.load("run")
-    expected = json.loads((stored / "q-values.json").read_text())[name]
-    assert policy.q_values(drl.make_env(policy.config.env).reset(seed=0)[0]) == pytest.approx(expected, abs=1e-4)
+    expected = json.loads((stored / "values.json").read_text())[name]
+    observation = drl.make_env(policy.config.env).reset(seed=0)[0]
+    assert policy.value(observation) == pytest.approx(expected, abs=1e-4)
     assert drl.load("run/best.safetensors").score is not None
 
-    old_curve, old_rows = curve("run", "train/epsilon"), saved_loop("run")["replay"]["blocks"]["0"].read()
-    run = drl.resume("run", steps=policy.steps + 50, quiet=True)
-    assert run.updates > 0
+    old_curve, old_blocks = curve("run", "train/epsilon"), saved_loop("run").get("replay", {}).get("blocks", {})
+    old_rows = old_blocks["0"].read() if old_blocks else {}
+    run = drl.resume("run", steps=policy.steps + 50)
+    assert run.steps >= policy.steps + 50
+    # Emulators and mazes use whole numbers, so they come back exactly on any machine.
+    assert "not deterministic" not in capsys.readouterr().err or name in ("cartpole", "bicycle")
     assert curve("run", "train/epsilon")[: len(old_curve)] == old_curve != []
-    new_rows = saved_loop("run")["replay"]["blocks"]["0"].read()
     for column, old in old_rows.items():
-        assert np.array_equal(new_rows[column][: len(old)], old)
-    assert new_rows["age"][len(old) :].min() > 0 or name == "cartpole"  # the emulators came back, and play on
+        assert np.array_equal(saved_loop("run")["replay"]["blocks"]["0"].read()[column][: len(old)], old)
 
 
 def test_a_folder_that_holds_anything_else_is_refused_untouched():
@@ -170,6 +173,26 @@ def test_an_edited_config_cannot_change_a_run_midway():
     config.write_text(config.read_text().replace("gamma = 0.99", "gamma = 0.5"))
     with pytest.raises(drl.UserError, match=r"gamma is 0.99, not 0.5"):
         drl.resume("run", steps=900)
+
+
+def test_a_changed_environment_is_not_taken_for_the_same_run():
+    def loop(reward=1, actions=2):
+        env = Loop()
+        env.reward, env.action_space = reward, spaces.Discrete(actions)
+        return env
+
+    train(loop, max_episode_steps=5)
+    with pytest.raises(drl.UserError, match="different run"):
+        train(lambda: loop(reward=100), max_episode_steps=5)
+    with pytest.raises(drl.UserError, match=r"now has .* 3 actions"):
+        drl.resume("run", lambda: loop(actions=3))
+    with pytest.raises(drl.UserError, match="resolved for"):
+        drl.train("run/config.toml", "pong", out="other")
+
+
+def test_options_equal_themselves_after_saving():
+    for _ in range(2):
+        assert train("FrozenLake-v1", env_options={"reward_schedule": (1, 0, 0)}).steps >= 600
 
 
 def test_two_processes_cannot_share_a_folder():

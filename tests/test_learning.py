@@ -46,6 +46,7 @@ def test_masks_hold_in_warm_up_exploration_targets_and_evaluation():
         spaces.Box(0, 255, (6,), np.uint8),
         spaces.Box(0, 255, (40, 44, 3), np.uint8),
         spaces.Box(0, 255, (9, 9), np.uint8),
+        spaces.Box(0, 255, (2, 9, 9, 3), np.uint8),
         spaces.Box(0, 1, (2, 5, 5), np.float32),
         spaces.MultiDiscrete([3, 4], start=[1, -2]),
         spaces.MultiBinary(4),
@@ -93,7 +94,8 @@ def test_the_shipped_agent_wins_at_pong():
 def test_periods_are_in_steps_whatever_the_number_of_envs(num_envs, monkeypatch):
     saves = []
     monkeypatch.setattr(drl.Policy, "save", lambda policy, path: saves.append((path.stem, policy.steps)))
-    run = train(num_envs=num_envs, steps=1010, set={"checkpoint.every_steps": 250, "eval.every_steps": 400})
+    periods = {"checkpoint.every_steps": 250, "eval.every_steps": 400}
+    run = train(num_envs=num_envs, steps=1010, max_episode_steps=30, set=periods)
     assert 1010 <= run.steps < 1010 + num_envs
     assert run.updates == (run.steps - 100) // 4
     assert saved_loop(run)["syncs"] == 22
@@ -134,6 +136,11 @@ def test_evaluation_does_not_depend_on_the_number_of_envs():
 def test_an_env_with_no_time_limit_gets_one():
     run = train(Loop, steps=10, set={"eval.episodes": 1})
     assert run.config.max_episode_steps == run.score == 10_000
+
+
+def test_a_stuck_policy_is_evaluated_less_often():
+    run = train(Loop, steps=2000, max_episode_steps=100, set={"eval.every_steps": 100})
+    assert [step // 100 for step, _ in curve(run, "eval/return")] == [1, 7, 13, 19, 20]
 
 
 def test_the_best_policy_is_that_of_the_best_evaluation():

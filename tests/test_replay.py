@@ -1,5 +1,7 @@
 """The replay, against a twin that keeps every step of every episode in lists."""
 
+import gc
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -13,7 +15,7 @@ from toy_envs import Tagged
 import drl
 from drl.envs import GymVector
 from drl.memory import FrameStack, Replay, replay
-from drl.run import assembly
+from drl.run import dqn_assembly
 
 GAMMA = 0.5
 
@@ -24,11 +26,9 @@ class Fixture:
         self.rng = np.random.default_rng(seed)
         tags = iter(range(num_envs := sum(group_sizes)))
         self.groups = [GymVector([Tagged(next(tags)) for _ in range(size)]) for size in group_sizes]
-        self.stacks = [FrameStack(size, (3,), stack, torch.float32) for size in group_sizes]
+        self.stacks = [FrameStack(size, (3,), stack, np.float32) for size in group_sizes]
         options = {"num_envs": num_envs, "stack": stack, "n_step": n_step, "gamma": GAMMA}
-        self.new_replay = lambda: Replay(
-            rows * num_envs, (3,), torch.float32, 3, rng=np.random.default_rng(1), **options
-        )
+        self.new_replay = lambda: Replay(rows * num_envs, (3,), np.float32, 3, rng=np.random.default_rng(1), **options)
         self.replay = self.new_replay()
         self.episodes, self.turns = {}, 0
 
@@ -107,7 +107,7 @@ def test_a_block_changes_only_with_its_revision(turns):
 
 
 def test_a_million_atari_steps_take_under_7_3_gb():
-    buffer = Replay(1000, (1, 84, 84), torch.uint8, 18, stack=4)
+    buffer = Replay(1000, (1, 84, 84), np.uint8, 18, stack=4)
     held = buffer._frames.nbytes + sum(column.nbytes for column in buffer._columns.values())
     assert held == 1000 * buffer.row_bytes <= 1000 * 7300
 
@@ -121,8 +121,19 @@ def test_a_replay_that_cannot_fit_is_refused_before_anything_is_written(tmp_path
 @pytest.mark.parametrize(("free", "place"), [(12e9, "cuda"), (2e9, "cpu")])
 def test_a_replay_too_large_for_the_card_goes_to_the_host(free, place, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (int(free), int(12e9)))
-    monkeypatch.setattr(assembly.machine, "free_host_bytes", lambda: 10**10)
-    assert assembly.place_replay(7 * 10**9, torch.device("cuda"), "auto").type == place
+    monkeypatch.setattr(dqn_assembly.machine, "free_host_bytes", lambda: 10**10)
+    assert dqn_assembly.place_replay(7 * 10**9, torch.device("cuda"), "auto").type == place
+
+
+def test_a_finished_run_frees_its_replay_without_waiting_for_the_collector(monkeypatch):
+    replays, build = [], dqn_assembly.build_replay
+    monkeypatch.setattr(dqn_assembly, "build_replay", lambda *a: replays.append(weakref.ref(r := build(*a))) or r)
+    gc.disable()
+    try:
+        train()
+        assert [replay() for replay in replays] == [None]
+    finally:
+        gc.enable()
 
 
 def test_misuse_is_explained():
@@ -130,6 +141,6 @@ def test_misuse_is_explained():
     with pytest.raises(ValueError, match="too little to sample"):
         fixture.replay.sample(1)
     with pytest.raises(ValueError, match="too small"):
-        Replay(5, (3,), torch.float32, 2, num_envs=4)
+        Replay(5, (3,), np.float32, 2, num_envs=4)
     with pytest.raises(ValueError, match="one row before"):
         fixture.replay.add(GymVector([Tagged(), Tagged()]).reset([0, 1]))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from support import assert_same_state, command, contents, curve, flags, saved_loop, train
 from toy_envs import Corridor, Unrepeatable
 
@@ -155,7 +154,7 @@ def test_a_finished_run_says_so_and_is_left_alone(capsys):
 
 def test_saving_and_loading_hold_no_second_copy_and_rewrite_only_what_changed(tmp_path, monkeypatch):
     monkeypatch.setattr(replay, "_BLOCK_BYTES", 2**19)
-    buffer, twin = (Replay(6000, (1, 84, 84), torch.uint8, 2, num_envs=100) for _ in range(2))
+    buffer, twin = (Replay(6000, (1, 84, 84), np.uint8, 2, num_envs=100) for _ in range(2))
     flags = np.zeros(100, bool)
     frames = np.random.default_rng(0).integers(4, size=(100, 1, 84, 84), dtype=np.uint8)
     step = TimeStep(frames, np.ones((100, 2), bool), *[flags] * 8)

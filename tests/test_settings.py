@@ -5,9 +5,10 @@ from support import ROOT
 
 import drl
 from drl.run import machine
-from drl.run.config import Piecewise, Ramp
+from drl.run.config import CONFIGS
 from drl.run.recipe_files import descriptions
 from drl.run.request import Request
+from drl.run.setting_types import Piecewise, Ramp
 from drl.run.settings import from_assignments, known_keys, validate
 
 
@@ -95,7 +96,8 @@ def test_a_name_picks_the_file_that_suits_the_env(env, network, capacity):
 @pytest.mark.parametrize("recipe", descriptions())
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_recipe_resolves_and_survives_a_round_trip(recipe, device):
-    config = resolve(f"sized_for={device}", recipe=recipe, env="PongNoFrameskip-v4")
+    env = "PongNoFrameskip-v4" if recipe in ("dqn", "dqn-nature", "pong") else "MountainCar-v0"
+    config = resolve(f"sized_for={device}", recipe=recipe, env=env)
     Path("config.toml").write_text(config.to_toml())
     assert resolve(recipe="config.toml", env=None) == config == validate(config.model_dump())
 
@@ -127,7 +129,7 @@ def test_a_users_file_extends_another_and_may_come_from_windows():
         (b'extends = "gone.toml"', "Cannot read"),
         (b'extends = "dqm"', "Did you mean dqn"),
         (b'extends = "pong"', "atari environments only"),
-        (b"#" * 2_000_000, "too large"),
+        (b"#" * 17_000_000, "too large"),
     ],
     ids=range(7),
 )
@@ -139,4 +141,4 @@ def test_bad_files_name_their_cause(contents, message):
 
 def test_every_setting_is_documented():
     manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-    assert [key for key in known_keys() if f"`{key}`" not in manual] == []
+    assert [key for family in CONFIGS.values() for key in known_keys(family) if f"`{key}`" not in manual] == []

@@ -34,11 +34,11 @@ class DQN:
         self.batch_size = batch_size
         self.device = optimizer.parameters[0].device
         self._loss = loss
-        self._loss_weights = torch.full((batch_size,), 1 / batch_size, device=self.device)
+        self._loss_weights = torch.full((batch_size,), 1 / batch_size, dtype=torch.float32, device=self.device)
         self._double = double
         self._max_gradient_norm = max_gradient_norm
-        self._metric_sums = torch.zeros(len(_METRICS), device=self.device)
-        self._metric_count = torch.zeros((), device=self.device)
+        self._metric_sums = torch.zeros(len(_METRICS), dtype=torch.float32, device=self.device)
+        self._metric_count = torch.zeros((), dtype=torch.float32, device=self.device)
 
     @torch.no_grad()
     def act(self, observations: Tensor, mask: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class DQN:
         self._metric_sums.zero_()
         for name, total in zip(_METRICS, sums, strict=True):
             if not math.isfinite(total):
-                raise NumericalError(f"train/{name} is {total}; try a lower optimizer.learning_rate")
+                raise NumericalError(f"train/{name} is {total}; try a new run with a lower optimizer.learning_rate")
         return {name: total / count for name, total in zip(_METRICS, sums, strict=True) if count}
 
     def _record(self, *metrics: Tensor) -> None:

@@ -10,6 +10,7 @@ A captured function must obey the rules of graphs, since only its kernels are re
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import TypeAlias
 
@@ -27,10 +28,10 @@ _ALIGNMENT_BYTES = 256
 
 
 class Captured:
-    """Calling it queues the work and returns at once. `result` waits for that call, not for later work."""
+    """With graphs, calling it queues the work and returns, and `result` waits for that call but no later work."""
 
     def __init__(self, function: TensorFunction, device: torch.device, graphs: bool = True) -> None:
-        self._function = function
+        self._function: TensorFunction | None = function
         self._device = device
         self._runner = _RUNNERS.get(device.type, _Eager) if graphs else _Eager
         self._by_shapes: dict[tuple[tuple[int, ...], ...], _Eager | _CudaGraph] = {}
@@ -38,12 +39,17 @@ class Captured:
     def __call__(self, *arrays: Array) -> None:
         shapes = tuple(array.shape for array in arrays)
         if shapes not in self._by_shapes:
+            assert self._function is not None, "it is closed"
             self._by_shapes[shapes] = self._runner(self._function, arrays, self._device)
-        self._latest = self._by_shapes[shapes]
-        self._latest.launch(arrays)
+        self._latest_shapes = shapes
+        self._by_shapes[shapes].launch(arrays)
 
     def result(self) -> Array:
-        return self._latest.result()
+        return self._by_shapes[self._latest_shapes].result()
+
+    def close(self) -> None:
+        self._function = None
+        self._by_shapes.clear()
 
 
 class _Eager:
@@ -66,25 +72,21 @@ class _Taped(_Eager):
         super().__init__(function, arrays, device)
         self._arguments = [torch.from_numpy(array).clone() for array in arrays]
         self._staged = [argument.numpy() for argument in self._arguments]
-        self._first: Tape | None = None
-        self._run: Callable[[], None] = self._record
+        self._tape: Tape | None = None
+        self._recordings_left = 2
 
     def launch(self, arrays: Sequence[Array]) -> None:
         for staged, array in zip(self._staged, arrays, strict=True):
             staged[...] = array
-        self._run()
-
-    def _call(self) -> None:
-        self._output = self._function(*self._arguments)
-
-    def _record(self) -> None:
-        with (tape := Tape()):
-            self._call()
-        if self._first is None:
-            self._first = tape
+        if self._recordings_left:
+            self._recordings_left -= 1
+            with (tape := Tape()):
+                self._output = self._function(*self._arguments)
+            self._tape = tape if self._tape is None or tape.repeats(self._tape) else None
+        elif self._tape:
+            self._tape.replay()
         else:
-            self._run = tape.replay if tape.repeats(self._first) else self._call
-            self._first = None
+            self._output = self._function(*self._arguments)
 
 
 class _CudaGraph:
@@ -137,7 +139,7 @@ class _CudaGraph:
         return self._host_output.numpy().copy()
 
     def _run_on_side_stream(self) -> None:
-        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        main, side = torch.cuda.current_stream(), _side_stream()
         side.wait_stream(main)
         with torch.cuda.stream(side):
             self._output = self._function(*self._arguments)
@@ -149,12 +151,18 @@ class _CudaGraph:
         collecting = gc.isenabled()
         gc.disable()  # collecting an earlier run's graph in the middle of a capture would break it
         try:
-            with torch.cuda.graph(graph):
+            with torch.cuda.graph(graph, stream=_side_stream()):
                 self._output = self._function(*self._arguments)
         finally:
             if collecting:
                 gc.enable()
         return graph
+
+
+@cache
+def _side_stream() -> torch.cuda.Stream:
+    """One for all warm-ups and captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream()
 
 
 _RUNNERS: dict[str, type[_Eager | _CudaGraph]] = {"cpu": _Taped, "cuda": _CudaGraph}

@@ -2,12 +2,14 @@
 
 import difflib
 import json
+import os
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -18,6 +20,7 @@ from drl.envs import atari
 from drl.envs.gym import Env, GymVector
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
+from drl.problems.layouts import read_layout
 
 EnvFunction: TypeAlias = Callable[[], Env]
 
@@ -27,6 +30,12 @@ LONGEST_EPISODE_STEPS = 100_000_000
 # A function cannot be saved. Its runs carry a name with this prefix, which only tells them apart.
 FUNCTION_PREFIX = "function/"
 
+_TOY_TEXT_ACTIONS = {
+    "FrozenLakeEnv": ["left", "down", "right", "up"],
+    "CliffWalkingEnv": ["up", "right", "down", "left"],
+    "TaxiEnv": ["south", "north", "east", "west", "pick up", "drop off"],
+}
+
 _ATARI_ID = re.compile(r"(ale_py:)?(ale/)?(?P<game>.+?)(?P<variant>noframeskip|deterministic)?(-v(?P<version>[045]))?")
 
 
@@ -34,9 +43,14 @@ class EnvSource(ABC):
     """Makes one kind of environment, singly for playing and in batches for training."""
 
     name: str
+    label: str  # for people: the name, or that of a maze's file
+    options: dict[str, Any]
     spaces: Spaces
     max_episode_steps: int
+    action_names: Sequence[str] = ()
+    suggested_gamma: float | None = None
     protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
+    stack = 1  # frames in an observation
 
     @abstractmethod
     def single(self) -> Env: ...
@@ -45,36 +59,52 @@ class EnvSource(ABC):
     def vector(self, num_envs: int, threads: int = 1) -> VectorEnv: ...
 
     @property
-    def family(self) -> str:
-        """Which of a recipe's files suits it: atari, image, discrete or vector."""
-        return "atari" if self.protocol else self.spaces.kind
+    def families(self) -> list[str]:
+        """Which of a recipe's files suit it, best first: one for this environment, or for its observations."""
+        if self.protocol:
+            return ["atari"]
+        own_name = re.sub(r".*[:/]|-v\d+.*", "", self.name).lower()
+        return [self.spaces.kind] if self.spaces.kind == "image" else [own_name, self.spaces.kind]
 
 
 def find_env(
-    env: str | EnvFunction, options: Mapping[str, Any] | None = None, max_episode_steps: int | None = None
+    env: str | os.PathLike[str] | EnvFunction,
+    options: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
 ) -> EnvSource:
-    """`env` is a Gymnasium id, `module:Id`, any spelling of an Atari game, or a function that makes one."""
+    """`env` is a Gymnasium id, `module:Id`, an Atari game however spelt, a maze file, or a function."""
     options = dict(options or {})
     if max_episode_steps is not None and not 1 <= max_episode_steps <= LONGEST_EPISODE_STEPS:
         raise UserError(f"max_episode_steps must be from 1 to {LONGEST_EPISODE_STEPS:,}, not {max_episode_steps}.")
     if "max_episode_steps" in options:
         raise UserError("max_episode_steps is a setting of its own. Move it out of env_options.")
-    if isinstance(env, str):
-        name = env.strip()
+    if isinstance(env, str | os.PathLike):
+        name = os.fspath(env).strip()
         if found := _atari_game(name):
             return _AtariSource(*found, options, max_episode_steps)
-        return _GymSource(name, _registered(name, options), max_episode_steps)
+        if name not in gym.registry and _is_maze_file(name):
+            # The layout becomes an option, so that a run and its policy never need the file again.
+            file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+            options = {key: value for key, value in options.items() if key not in ("size", "seed")}
+            source = find_env("drl/Maze-v0", options | {"layout": read_layout(file)}, max_episode_steps)
+            source.label = file.name
+            return source
+        return _GymSource(name, _registered(name, options), options, max_episode_steps)
     if isinstance(env, gym.Env) or not callable(env):
         raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")
     if options:
         raise UserError("env_options go with an id. Give a function its arguments yourself.")
-    return _GymSource(None, lambda limit: _limited(env(), limit), max_episode_steps)
+    return _GymSource(None, lambda limit: _limited(env(), limit), options, max_episode_steps)
 
 
 def module_of(name: str) -> str | None:
     """The user's module that `find_env` would import for this id."""
     module, colon, _ = name.strip().rpartition(":")
-    return module if colon and module != "ale_py" else None
+    return module if colon and module != "ale_py" and not _is_maze_file(name) else None
+
+
+def _is_maze_file(name: str) -> bool:
+    return name.lower().endswith((".txt", ".maze")) or os.path.isfile(name)  # noqa: PTH113 (never raises)
 
 
 def import_user_module(module: str) -> None:
@@ -86,6 +116,7 @@ def import_user_module(module: str) -> None:
 
 class _AtariSource(EnvSource):
     def __init__(self, game: str, protocol: atari.Protocol, options: dict[str, Any], limit: int | None) -> None:
+        self.options = dict(options)
         full_action_space = options.pop("full_action_space", False)
         if options or not isinstance(full_action_space, bool):
             raise UserError(
@@ -94,7 +125,7 @@ class _AtariSource(EnvSource):
             )
         title = atari.playable_games()[game]
         self.name = f"ALE/{title}-v5" if protocol == "sticky" else f"{title}NoFrameskip-v4"
-        self.protocol = protocol
+        self.label, self.protocol, self.stack = self.name, protocol, atari.STACK
         self.max_episode_steps = limit or atari.MAX_EPISODE_STEPS
         self._game = game
         self._options: dict[str, Any] = {
@@ -113,11 +144,15 @@ class _AtariSource(EnvSource):
 
 
 class _GymSource(EnvSource):
-    def __init__(self, name: str | None, make: Callable[[int | None], Env], limit: int | None) -> None:
-        self._make = make
+    def __init__(
+        self, name: str | None, make: Callable[[int | None], Env], options: dict[str, Any], limit: int | None
+    ) -> None:
+        self._make, self.options = make, options
         with closing(make(None)) as probe:
             self.spaces = Spaces(probe.observation_space, probe.action_space)
-            self.name = name or _function_name(probe, self.spaces)
+            self.name = self.label = name or _function_name(probe, make)
+            self.action_names = _action_names(probe, self.spaces)
+            self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
             self.max_episode_steps = limit or _own_limit(probe) or DEFAULT_MAX_EPISODE_STEPS
 
     def single(self) -> Env:
@@ -159,12 +194,15 @@ def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], En
     def make(limit: int | None) -> Env:
         try:
             return gym.make(env_id, max_episode_steps=limit, **options)
+        except UserError:
+            raise
         except (gym.error.Error, ImportError) as error:
             raise UserError(f"Cannot make {env_id}: {error}") from error
         except (TypeError, ValueError, KeyError) as error:
             if not options:
                 raise
-            raise UserError(f"{env_id} does not accept env_options {options}: {error}") from error
+            reason = str(error).partition(" was raised from")[0]  # Gymnasium appends every option's value
+            raise UserError(f"{env_id} does not accept these env_options: {reason}") from error
 
     return make
 
@@ -180,12 +218,24 @@ def _own_limit(env: Env) -> int | None:
         if isinstance(env, TimeLimit):
             return env._max_episode_steps
         env = env.env
-    return None
+    return getattr(env, "suggested_max_episode_steps", None)
 
 
-def _function_name(env: Env, spaces: Spaces) -> str:
-    """The environment's name, and a checksum of its wrappers, spaces and registered arguments."""
+def _action_names(env: Env, spaces: Spaces) -> Sequence[str]:
+    numbers = [str(spaces.first_action + action) for action in range(spaces.num_actions)]
+    return getattr(env.unwrapped, "action_names", _TOY_TEXT_ACTIONS.get(type(env.unwrapped).__name__, numbers))
+
+
+def _function_name(env: Env, make: Callable[[int | None], Env]) -> str:
+    """The environment's name, and a checksum of the wrappers and plain attributes that each new one has."""
+
+    def traits(layer: Any) -> set[str]:
+        plain = {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)}
+        own = {f"{type(layer).__name__} {item}" for item in [None, *plain.items()]}
+        return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
+
+    with closing(make(None)) as second:
+        steady = sorted(traits(env) & traits(second))
     spec = env.unwrapped.spec
-    wrappers = re.findall(r"<(\w+)", str(env))
-    traits = json.dumps([wrappers, spaces.to_json(), spec and spec.kwargs], default=lambda x: type(x).__name__)
-    return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(traits.encode()):08x}"
+    described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
+    return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"

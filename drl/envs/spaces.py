@@ -4,7 +4,6 @@ from typing import Any, Literal, Self
 
 import gymnasium as gym
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from drl.core.errors import UserError
@@ -18,7 +17,7 @@ class Spaces:
     """Observations come in three kinds:
 
     - discrete: a state's number, counted from 0, in shape [1];
-    - image: [channels, height, width], from any 3-D box or a 2-D box of bytes;
+    - image: [channels, height, width], from a 3-D box, a 2-D box of bytes, or a 4-D stack of images;
     - vector: everything else, flattened, with discrete parts one-hot.
 
     Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32.
@@ -31,21 +30,20 @@ class Spaces:
 
     def __init__(self, observation: gym.Space[Any], action: gym.Space[Any]) -> None:
         if not isinstance(action, spaces.Discrete):
-            raise UserError(f"DQN needs a Discrete action space, and this environment has {action}.")
+            raise UserError(f"These agents need a Discrete action space, and this environment has {action}.")
         self.observation = observation
         self.num_actions, self.first_action = int(action.n), int(action.start)
         self._description = {"observation": _describe(observation), "action": _describe(action)}
+        self.discrete_sizes = _discrete_sizes(observation)  # empty unless every part is discrete
         self.scale, self._channels_last = 1.0, False
         self.kind, self.dtype = "vector", np.float32
 
         if isinstance(observation, spaces.Discrete):
             self.kind, self.shape, self.dtype = "discrete", (1,), np.int64
-            self.num_states = int(observation.n)
         else:
             self.shape = (spaces.flatdim(observation),)
         if isinstance(observation, spaces.Box):
             self._read_box(observation)
-        self.torch_dtype = torch.from_numpy(np.empty(0, self.dtype)).dtype
 
         if self.num_actions > MAX_ACTIONS or spaces.flatdim(observation) > MAX_STATES:
             raise UserError(
@@ -58,9 +56,19 @@ class Spaces:
             self.dtype, self.scale = np.uint8, 1 / max(1, int(box.high.max()))
         if len(box.shape) == 2 and self.dtype == np.uint8:
             self.kind, self.shape = "image", (1, *box.shape)
-        elif len(box.shape) == 3:
-            self._channels_last = box.shape[2] < box.shape[0]
-            self.kind, self.shape = ("image", (box.shape[2], *box.shape[:2]) if self._channels_last else box.shape)
+        elif len(box.shape) in (3, 4):
+            image = box.shape[-3:]
+            self._channels_last = image[2] < image[0]
+            height, width = image[:2] if self._channels_last else image[1:]
+            self.kind, self.shape = "image", (box.low.size // (height * width), height, width)
+
+    def finite_bounds(self) -> list[tuple[float, float]]:
+        """The range of each number of a vector, or nothing if any is unbounded."""
+        box = spaces.flatten_space(self.observation)
+        assert isinstance(box, spaces.Box)
+        bounds = np.stack([box.low, box.high], axis=1).astype(float)
+        # Some environments write infinity as the largest float.
+        return [(low, high) for low, high in bounds.tolist()] if (np.abs(bounds) < 1e30).all() else []
 
     def encode(self, observation: Any) -> Array:
         """One observation as the environment gives it, in `shape` and `dtype`."""
@@ -69,7 +77,7 @@ class Spaces:
             array = np.asarray(observation, self.dtype)
             if array.shape != space.shape:
                 raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
-            return array.transpose(2, 0, 1) if self._channels_last else array.reshape(self.shape)
+            return (np.moveaxis(array, -1, -3) if self._channels_last else array).reshape(self.shape)
         if isinstance(space, spaces.Discrete):
             number = np.asarray(observation)
             if number.size != 1 or not 0 <= (state := number.item() - space.start) < space.n or state % 1:
@@ -106,6 +114,18 @@ class Spaces:
         return cls(_rebuild(description["observation"]), _rebuild(description["action"]))
 
 
+def _discrete_sizes(space: gym.Space[Any]) -> list[int]:
+    match space:
+        case spaces.Discrete():
+            return [int(space.n)]
+        case spaces.MultiDiscrete():
+            return space.nvec.ravel().tolist()
+        case spaces.Tuple() | spaces.Dict():
+            parts = [_discrete_sizes(part) for part in (space.values() if isinstance(space, spaces.Dict) else space)]
+            return [size for part in parts for size in part] if all(parts) else []
+    return []
+
+
 def _describe(space: gym.Space[Any]) -> dict[str, Any]:
     match space:
         case spaces.Discrete():
@@ -120,7 +140,10 @@ def _describe(space: gym.Space[Any]) -> dict[str, Any]:
         case spaces.Tuple():
             return {"type": "Tuple", "parts": [_describe(part) for part in space.spaces]}
         case spaces.Dict():
-            return {"type": "Dict", "parts": [[key, _describe(part)] for key, part in space.spaces.items()]}
+            return {
+                "type": "Dict",
+                "parts": [[np.asarray(key).item(), _describe(part)] for key, part in space.spaces.items()],
+            }
     raise UserError(
         f"{type(space).__name__} observations are not supported. Wrap the environment so that it gives "
         "Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."

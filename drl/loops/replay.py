@@ -103,9 +103,16 @@ class ReplayLoop:
         schedules = {"epsilon": self.epsilon(self.steps), "learning_rate": self.learning_rate(self.steps)}
         return self.agent.take_metrics() | schedules
 
+    @property
+    def diverged(self) -> int:
+        return sum(group.diverged for group in self.groups)
+
     def close(self) -> None:
-        for group in self.groups:
+        """Frees the graphs, and lets go of the replay, now and not at some later garbage collection."""
+        self._learn.close()
+        for group, actor in zip(self.groups, self._actors, strict=True):
             group.envs.close()
+            actor.choose.close()
 
     def state_dict(self) -> State:
         return {
@@ -136,7 +143,7 @@ class _Actor:
 
     def __init__(self, group: ResumableEnvs, agent: DQN, graphs: bool) -> None:
         envs = group.envs
-        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.torch_dtype, agent.device)
+        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.dtype, agent.device)
 
         def choose(frames: Tensor, first: Tensor, mask: Tensor) -> Tensor:
             return agent.act(stack.push(frames, first), mask)

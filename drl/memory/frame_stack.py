@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from drl.core.records import State
-from drl.memory.words import as_words
+from drl.memory.frames import as_words, empty_frames
 
 
 class FrameStack:
@@ -20,10 +22,10 @@ class FrameStack:
         num_envs: int,
         frame_shape: Sequence[int],
         depth: int = 4,
-        dtype: torch.dtype = torch.uint8,
+        dtype: DTypeLike = np.uint8,
         device: torch.device | str = "cpu",
     ) -> None:
-        self._frames = torch.zeros(num_envs, depth, *frame_shape, dtype=dtype, device=device)
+        self._frames = empty_frames((num_envs, depth, *frame_shape), dtype, device).zero_()
         self._depth = depth
         self._stacks = self._frames.flatten(1, 2)
         self._words = as_words(self._frames, 2)

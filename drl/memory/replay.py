@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from drl.core.records import Array, Block, State, TimeStep, Transitions, any_true
-from drl.memory.words import as_words
+from drl.memory.frames import as_words, empty_frames
 from drl.ops.returns import n_step_return
 
 _BLOCK_BYTES = 8 * 2**20
@@ -28,7 +29,7 @@ class Replay:
         self,
         capacity: int,
         frame_shape: Sequence[int],
-        dtype: torch.dtype,
+        dtype: DTypeLike,
         num_actions: int,
         *,
         num_envs: int = 1,
@@ -50,7 +51,7 @@ class Replay:
         self._ahead = np.arange(1, n_step + 1)[:, None] * num_envs
         self._behind = np.arange(stack - 1, -1, -1)
 
-        self._frames = torch.empty(self.capacity, *frame_shape, dtype=dtype, device=device)
+        self._frames = empty_frames((self.capacity, *frame_shape), dtype, device)
         self._stack_shape = (-1, stack * frame_shape[0], *frame_shape[1:])
         self._words = as_words(self._frames)
         self._columns = _columns(self.capacity, num_actions)
@@ -63,8 +64,10 @@ class Replay:
         return num_envs * (stack + n_step + 1)
 
     @staticmethod
-    def bytes_per_step(frame_shape: Sequence[int], dtype: torch.dtype, num_actions: int) -> int:
-        return math.prod(frame_shape) * dtype.itemsize + sum(c.nbytes for c in _columns(1, num_actions).values())
+    def bytes_per_step(frame_shape: Sequence[int], dtype: DTypeLike, num_actions: int) -> int:
+        return math.prod(frame_shape) * np.dtype(dtype).itemsize + sum(
+            c.nbytes for c in _columns(1, num_actions).values()
+        )
 
     def __len__(self) -> int:
         return min(self.written, self.capacity)

@@ -1,6 +1,8 @@
 """Networks, as `head(encoder(observation))`, with their target copies and optimisers."""
 
 from drl.nets.encoders import MLP, ConvEncoder, Encoder, Flatten, OneHot, he_initialise
+from drl.nets.grids import Grids
+from drl.nets.linear import LinearValues
 from drl.nets.optimizers import SGD, Adam, CentredRMSProp, Optimizer
 from drl.nets.q_network import QNetwork
 from drl.nets.target import TargetNetwork
@@ -13,6 +15,8 @@ __all__ = [
     "ConvEncoder",
     "Encoder",
     "Flatten",
+    "Grids",
+    "LinearValues",
     "OneHot",
     "Optimizer",
     "QNetwork",

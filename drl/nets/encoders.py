@@ -95,7 +95,7 @@ class ConvEncoder(Encoder):
 def he_initialise(encoder: Encoder) -> None:
     """Keeps the signal's size through ReLU layers. PyTorch's default shrinks it at each."""
     for layer in encoder.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.is_meta:  # that has nothing to fill
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)

@@ -6,12 +6,13 @@ from torch.nn import functional
 
 
 class Dense(nn.Linear):
-    """A linear layer that reads an integer as the one-hot vector with that index, without building it."""
+    """A linear layer that reads integers as the binary vector with ones at those indices, without building it."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.is_floating_point():
             return functional.linear(inputs, self.weight, self.bias)
         columns = functional.embedding(inputs, self.weight.T)
+        columns = columns.sum(1) if inputs.ndim == 2 else columns
         return columns if self.bias is None else columns + self.bias
 
 

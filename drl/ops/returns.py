@@ -1,5 +1,8 @@
 """Discounted sums of rewards."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import numpy as np
 
 from drl.core.records import Array
@@ -21,3 +24,9 @@ def n_step_return(rewards: Array, terminal: Array, first: Array, gamma: float) -
     sums = (powers[:-1, None] * (rewards * included)).sum(0)
     discounts = powers[steps] * ~(terminal & included).any(0)
     return sums.astype(np.float32), discounts.astype(np.float32), steps
+
+
+def discounted_returns(rewards: Sequence[float], gamma: float, beyond: float) -> list[float]:
+    """The return from each step of one episode. `beyond` is the value of the state after the last."""
+    backwards = accumulate(reversed(rewards), lambda later, reward: reward + gamma * later, initial=beyond)
+    return list(backwards)[:0:-1]

@@ -1,118 +1,38 @@
 """Every setting of a run, with its type and limits. Recipes give the values. docs/settings.md explains them."""
 
 import math
-import re
-from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self, get_args
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from drl.core import schedules
 from drl.envs.vector import MAX_ENVS
+from drl.run.setting_types import Count, Level, Number, Positive, Probability, ScheduleSetting, Section, levels, listed
 from drl.run.versions import FORMAT
 
-_COUNT = re.compile(r"(?P<number>-?\d[\d_]*(\.\d+)?(e\+?\d{1,2})?)\s*(?P<suffix>[kmb]?)")
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+Finite = Annotated[Number, Field(allow_inf_nan=False)]
 
 
-def _count(value: Any) -> Any:
-    """Reads 1000000, 1_000_000, 1,000,000, 1e6 and 1M alike."""
-    if not isinstance(value, str):
-        return _number(value)
-    text = value.strip().lower()
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
-        raise ValueError("the point could mark decimals or thousands, so leave it out")
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-        text = text.replace(",", "")
-    match = _COUNT.fullmatch(text)
-    if match is None or (count := Decimal(match["number"]) * _SUFFIXES[match["suffix"]]) != int(count):
-        raise ValueError("it should be a whole number, such as 50000, 5e4 or 50k")
-    return int(count)
+class Features(Section):
+    kind: Literal["one-hot", "boxes", "tiles", "raw"]
+    edges: list[list[Finite]] = []
+    bounds: list[tuple[Finite, Finite]] = []
+    tiles: Annotated[Positive, Field(le=1000)] = 8
+    tilings: Annotated[Positive, Field(le=256)] = 8
 
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _sizes(value: Any) -> Any:
-    """Lets a flag say 64 or 64,64 for a list."""
-    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
-
-
-Count = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_count)]
-Positive = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_count)]
-Number = Annotated[float, BeforeValidator(_number)]
-Probability = Annotated[Number, Field(ge=0, le=1)]
-Level = Annotated[Number, Field(ge=0, allow_inf_nan=False)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-def _span(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
-        return value
-    count = _count(value)
-    if not isinstance(count, int | float) or not 1 <= count < math.inf or count % 1:
-        raise ValueError("it should be a number of steps, or a share of the run such as '10%'")
-    return int(count)
-
-
-class Ramp(Section):
-    kind: Literal["linear", "exponential"] = "linear"
-    start: Level
-    end: Level
-    over: Annotated[int | str, BeforeValidator(_span)] = "100%"  # steps, or a share of horizon_steps
-
-
-class Piecewise(Section):
-    kind: Literal["piecewise"] = "piecewise"
-    points: list[tuple[Count, Level]]
-
-
-def _schedule_form(value: Any) -> str:
-    fields = value.model_dump() if isinstance(value, Section) else value
-    if not isinstance(fields, dict):
-        return "<constant>"
-    return "<piecewise>" if fields.get("kind") == "piecewise" or "points" in fields else "<ramp>"
-
-
-ScheduleSetting = Annotated[
-    Annotated[Level, Tag("<constant>")] | Annotated[Ramp, Tag("<ramp>")] | Annotated[Piecewise, Tag("<piecewise>")],
-    Discriminator(_schedule_form),
-]
-
-
-def build_schedule(setting: ScheduleSetting, horizon_steps: int) -> schedules.Schedule:
-    if isinstance(setting, Piecewise):
-        return schedules.piecewise(setting.points)
-    if not isinstance(setting, Ramp):
-        return schedules.constant(setting)
-    over = setting.over
-    steps = over if isinstance(over, int) else max(1, round(float(over[:-1]) / 100 * horizon_steps))
-    ramp = schedules.linear if setting.kind == "linear" else schedules.exponential
-    return ramp(setting.start, setting.end, steps)
-
-
-def _levels(name: str, setting: ScheduleSetting) -> list[float]:
-    """The values that a schedule passes through, once it is known to build."""
-    try:
-        build_schedule(setting, horizon_steps=1)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from error
-    if isinstance(setting, Piecewise):
-        return [value for _, value in setting.points]
-    return [setting.start, setting.end] if isinstance(setting, Ramp) else [setting]
+    @model_validator(mode="after")
+    def _ranges_rise(self) -> Self:
+        for name, ranges in (("edges", self.edges), ("bounds", self.bounds)):
+            if any(high <= low for numbers in ranges for low, high in pairwise(numbers)):
+                raise ValueError(f"{name} must rise along each dimension")
+        return self
 
 
 class Model(Section):
-    hidden: Annotated[list[Annotated[Positive, Field(le=16_384)]], BeforeValidator(_sizes), Field(max_length=16)]
+    hidden: Annotated[list[Annotated[Positive, Field(le=16_384)]], BeforeValidator(listed), Field(max_length=16)]
     channels: Annotated[
-        list[Annotated[Positive, Field(le=1024)]], BeforeValidator(_sizes), Field(min_length=3, max_length=3)
+        list[Annotated[Positive, Field(le=1024)]], BeforeValidator(listed), Field(min_length=3, max_length=3)
     ] = [32, 64, 64]
     dueling: bool = False
     layer_norm: bool = False
@@ -132,9 +52,30 @@ class DQN(Section):
 
     @model_validator(mode="after")
     def _epsilon_is_a_probability(self) -> Self:
-        if max(_levels("epsilon", self.epsilon)) > 1:
-            raise ValueError("epsilon must stay between 0 and 1")
+        _require_probability(self.epsilon)
         return self
+
+
+class Classic(Section):
+    step_size: ScheduleSetting
+    epsilon: ScheduleSetting
+    trace_decay: Probability = 0.0
+    traces: Literal["replacing", "accumulating"] = "replacing"
+    initial_value: Finite = 0.0
+    policy: str = "random"
+
+    @model_validator(mode="after")
+    def _schedules_are_shares(self) -> Self:
+        step_sizes = levels("step_size", self.step_size)
+        if max(step_sizes) > 1 or step_sizes[-1] <= 0:
+            raise ValueError("step_size must be at most 1, and end above 0")
+        _require_probability(self.epsilon)
+        return self
+
+
+def _require_probability(epsilon: ScheduleSetting) -> None:
+    if max(levels("epsilon", epsilon)) > 1:
+        raise ValueError("epsilon must stay between 0 and 1")
 
 
 class Replay(Section):
@@ -149,7 +90,7 @@ class Optimizer(Section):
 
     @model_validator(mode="after")
     def _rate_ends_above_zero(self) -> Self:
-        if _levels("learning_rate", self.learning_rate)[-1] <= 0:
+        if levels("learning_rate", self.learning_rate)[-1] <= 0:
             raise ValueError("learning_rate must end above 0, or a run that is extended would learn nothing")
         return self
 
@@ -168,6 +109,7 @@ class Eval(Section):
 class Goal(Section):
     score: Annotated[Number, Field(gt=-math.inf)] = math.inf
     every_steps: Positive = 10_000
+    episodes: Annotated[Positive, Field(le=10_000)] = 20
 
 
 class Checkpoint(Section):
@@ -176,6 +118,8 @@ class Checkpoint(Section):
 
 class Log(Section):
     every_steps: Positive = 1000
+    episode_gap_steps: Count = 0
+    updates: bool = False
 
 
 class Machine(Section):
@@ -186,10 +130,12 @@ class Machine(Section):
 
 
 class Config(Section):
+    """What every algorithm has."""
+
     format: Literal[1] = FORMAT
     recipe: str
     description: str = ""
-    algorithm: Literal["dqn"] = "dqn"
+    algorithm: str
     env: str
     protocol: Literal["sticky", "classic", "none"]
     max_episode_steps: Positive
@@ -202,22 +148,17 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     sized_for: Literal["cpu", "cuda"]
     env_options: dict[str, Any] = {}
-    model: Model
-    dqn: DQN
-    replay: Replay
-    optimizer: Optimizer
-    envs: Envs
+    features: Features
     eval: Eval
     goal: Goal = Goal()
     checkpoint: Checkpoint
     log: Log = Log()
     machine: Machine = Machine()
 
-    @model_validator(mode="after")
-    def _groups_are_not_empty(self) -> Self:
-        if self.envs.groups > self.num_envs:
-            raise ValueError("envs.groups cannot be more than num_envs")
-        return self
+    @property
+    def predicts(self) -> bool:
+        """Whether it learns v for a given policy, and not a policy of its own."""
+        return self.algorithm.endswith("-prediction")
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump())
@@ -226,11 +167,55 @@ class Config(Section):
         """The settings that make `other` a different run, as 'key is ours, not theirs'."""
         ours, theirs = dotted(self.model_dump()), dotted(other.model_dump())
         keys = [key for key in ours | theirs if key.partition(".")[0] not in FREE_TO_CHANGE]
-        return [f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in keys if ours.get(key) != theirs.get(key)]
+        changed = [key for key in keys if ours.get(key) != theirs.get(key)]
+        return [f"{key} is {_brief(ours.get(key))}, not {_brief(theirs.get(key))}" for key in changed]
 
+
+class DQNConfig(Config):
+    algorithm: Literal["dqn"] = "dqn"
+    model: Model
+    dqn: DQN
+    replay: Replay
+    optimizer: Optimizer
+    envs: Envs
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.envs.groups > self.num_envs:
+            raise ValueError("envs.groups cannot be more than num_envs")
+        if self.log.updates:
+            raise ValueError("--explain is for one-step classic agents, such as q-learning")
+        return self
+
+
+class ClassicConfig(Config):
+    algorithm: Literal["q-learning", "sarsa", "expected-sarsa", "monte-carlo", "td-prediction", "mc-prediction"]
+    network: Literal["tabular", "linear"]
+    device: Literal["auto", "cpu"] = "auto"
+    classic: Classic
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.algorithm in ("monte-carlo", "mc-prediction") and (self.classic.trace_decay or self.log.updates):
+            raise ValueError("Monte Carlo has neither classic.trace_decay nor one-step updates to explain")
+        if self.classic.policy != "random" and not self.predicts:
+            raise ValueError("classic.policy is for td-prediction and mc-prediction")
+        return self
+
+
+CONFIGS: dict[str, type[Config]] = {
+    algorithm: family
+    for family in (DQNConfig, ClassicConfig)
+    for algorithm in get_args(family.model_fields["algorithm"].annotation)
+}
 
 # These say how long a run goes on, where, and how it is watched. A run that continues may change them.
 FREE_TO_CHANGE = ("steps", "goal", "device", "machine", "eval", "checkpoint", "log", "recipe", "description")
+
+
+def _brief(value: Any) -> str:
+    text = " ".join(str(value).split())
+    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

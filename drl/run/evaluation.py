@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.core.seeds import ENV_SEED_LIMIT, Stream, generator
 from drl.envs import EnvSource
@@ -61,8 +60,8 @@ class Evaluator:
     ) -> Evaluation:
         """`check_in` is called at every step, and may raise to abandon the evaluation."""
         source = self._source
-        if not policy.spaces.matches(source.spaces):
-            raise UserError(f"The policy is for {policy.spaces}, but {source.name} has {source.spaces}.")
+        policy.require_fit(source)
+        epsilon = 1.0 if policy.is_random else epsilon
         while len(self._envs) < min(episodes, self._parallel):
             self._envs.append(source.single())
         require_separate(self._envs)
@@ -85,7 +84,7 @@ class Evaluator:
                 _choose_actions(policy, playing)
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
-        return Evaluation(source.name, source.protocol, returns, lengths, sum(episode.capped for episode in played))
+        return Evaluation(source.label, source.protocol, returns, lengths, sum(episode.capped for episode in played))
 
     def close(self) -> None:
         for env in self._envs:
@@ -124,6 +123,6 @@ def _choose_actions(policy: Policy, playing: list[_Episode]) -> None:
     if playing:
         observations = np.array([episode.observation for episode in playing])
         require_finite(observations)
-        values = policy.batch_q_values(observations, np.array([episode.mask for episode in playing]))
-        for episode, action in zip(playing, values.argmax(1).tolist(), strict=True):
+        actions = policy.greedy_actions(observations, np.array([episode.mask for episode in playing]))
+        for episode, action in zip(playing, actions.tolist(), strict=True):
             episode.greedy = action

@@ -62,3 +62,11 @@ class EventLog:
         self.flush()
         os.fsync(self._file.fileno())
         return {"file": self._number, "bytes": self._file.tell()}
+
+
+def read_curve(folder: Path, tag: str) -> list[tuple[int, float]]:
+    """The (step, value) points of one of a run's curves."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    events = (event for path in sorted(folder.glob(f"{_PREFIX}*")) for event in LegacyEventFileLoader(str(path)).Load())
+    return [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]

@@ -37,8 +37,9 @@ class Run:
         return str(self.path)
 
 
-def default_path(config: Config) -> Path:
-    name = re.sub(r"[^\w.-]+", "-", f"{config.recipe}-{config.env}-{config.seed}")  # valid on Windows too
+def default_path(config: Config, env_label: str) -> Path:
+    env_label = re.sub(r"\.(txt|maze)$", "", env_label)
+    name = re.sub(r"[^\w.-]+", "-", f"{config.recipe}-{env_label}-{config.seed}")  # valid on Windows too
     return Path("checkpoints") / name
 
 
@@ -51,7 +52,11 @@ def command_for(command: str, path: Path, config: Config) -> str:
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
+        try:
+            self.path.exists()
+        except OSError as error:
+            raise UserError(f"Cannot use {self.path}: {error.strerror}.") from error
         self.config = self.path / "config.toml"
         self.policy = self.path / "policy.safetensors"
         self.best = self.path / "best.safetensors"

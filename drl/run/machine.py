@@ -65,6 +65,14 @@ def free_host_bytes() -> int:
     return min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit != "max")])
 
 
+def require_memory(part: str, needed: int, free: int, setting: str) -> None:
+    if needed > free:
+        raise UserError(
+            f"The {part} needs {needed:,} bytes ({needed / 1e9:.1f} GB) of memory, and {max(0, free):,} "
+            f"({max(0, free) / 1e9:.1f} GB) are free. Make it smaller with --set {setting}=..."
+        )
+
+
 def _control_groups(file: str) -> list[Path]:
     """The Linux control groups (version 2) that hold this process and have that file."""
     membership = Path("/proc/self/cgroup")
@@ -77,16 +85,18 @@ def _control_groups(file: str) -> list[Path]:
 @contextmanager
 def torch_settings(threads: int, tf32: bool) -> Iterator[None]:
     """Repeatable kernels on so many threads. The caller's own settings come back afterwards."""
-    previous = torch.get_num_threads()
+    cudnn: Any = torch.backends.cudnn
+    previous = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision
+    cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision = False, True, "tf32" if tf32 else "ieee"
     torch.set_num_threads(threads)
     # Freeing one large block teaches glibc to keep blocks of that size. Otherwise it may hand each update's
     # activations back to the system, and fault them in again page by page.
     torch.empty(_LARGEST_KEPT_BLOCK_BYTES, dtype=torch.uint8)
     try:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=tf32):
-            yield
+        yield
     finally:
-        torch.set_num_threads(previous)
+        torch.set_num_threads(previous[0])
+        cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision = previous[1:]
 
 
 def describe(device: torch.device) -> dict[str, Any]:

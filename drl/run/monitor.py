@@ -5,18 +5,22 @@ import time
 from collections import deque
 
 from drl.core.records import Episode, State
+from drl.run.config import Config
 from drl.run.events import EventLog
 from drl.run.progress import ProgressDisplay
 
-RECENT_EPISODES = 20
 _LONGEST_SILENCE_SECONDS = 2.0
 _SPEED_WINDOW_LOGS = 5
 
 
 class Monitor:
-    def __init__(self, events: EventLog, display: ProgressDisplay, steps: int, resumed: State | None) -> None:
-        self._events, self._display = events, display
-        self._recent_scores: deque[float] = deque(resumed["recent_scores"] if resumed else (), RECENT_EPISODES)
+    def __init__(
+        self, config: Config, events: EventLog, display: ProgressDisplay, steps: int, resumed: State | None
+    ) -> None:
+        self._config, self._events, self._display = config, events, display
+        resumed = resumed or {"recent_scores": [], "unwritten": []}
+        self._recent_scores: deque[float] = deque(resumed["recent_scores"], config.goal.episodes)
+        self._unwritten = [Episode(*episode) for episode in resumed["unwritten"]]
         self._logs = deque([(steps, time.monotonic())], _SPEED_WINDOW_LOGS)
 
     @property
@@ -32,11 +36,19 @@ class Monitor:
     def recent_score(self) -> float | None:
         return statistics.fmean(self._recent_scores) if self._recent_scores else None
 
-    def add_episode(self, episode: Episode) -> None:
-        self._recent_scores.append(episode.score)
-        self._events.scalars(episode.ended_at_step, {"episode/return": episode.score, "episode/length": episode.length})
+    def add_episodes(self, episodes: list[Episode]) -> None:
+        """Each gets a point, unless `log.episode_gap_steps` has several very short ones averaged into one."""
+        gap, unwritten = self._config.log.episode_gap_steps, self._unwritten
+        for episode in episodes:
+            self._recent_scores.append(episode.score)
+            unwritten.append(episode)
+            if episode.ended_at_step - unwritten[0].ended_at_step + unwritten[0].length >= gap:
+                _, scores, lengths = zip(*unwritten, strict=True)
+                means = {"episode/return": sum(scores) / len(scores), "episode/length": sum(lengths) / len(lengths)}
+                self._events.scalars(episode.ended_at_step, means)
+                unwritten.clear()
 
-    def log(self, steps: int, total_steps: int, metrics: dict[str, float]) -> None:
+    def log(self, steps: int, metrics: dict[str, float]) -> None:
         now = time.monotonic()
 
         def speed_since(earlier: tuple[int, float]) -> float:
@@ -45,8 +57,8 @@ class Monitor:
         scalars = {f"train/{name}": value for name, value in metrics.items()}
         self._events.scalars(steps, scalars | {"speed/steps_per_second": speed_since(self._logs[-1])})
         self._events.flush()
-        self._display.show(steps, total_steps, self.recent_score, speed_since(self._logs[0]))
+        self._display.show(steps, self._config.steps, self.recent_score, speed_since(self._logs[0]))
         self._logs.append((steps, now))
 
     def state_dict(self) -> State:
-        return {"recent_scores": list(self._recent_scores)}
+        return {"recent_scores": list(self._recent_scores), "unwritten": self._unwritten}

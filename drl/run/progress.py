@@ -11,11 +11,11 @@ _LINE_SECONDS = 10
 
 
 class ProgressDisplay:
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool = False, bar: bool = True) -> None:
         self._quiet = quiet
         self._last_line = time.monotonic()
         self._bar: Progress | None = None
-        if not quiet and sys.stderr.isatty():
+        if bar and not quiet and sys.stderr.isatty():
             columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
             # It is redrawn in `show`. A refreshing thread would compete with the training loop.
             self._bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)

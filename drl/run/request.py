@@ -12,7 +12,6 @@ from drl.run.machine import choose_device
 from drl.run.recipe_files import read_recipe
 from drl.run.settings import Settings, merge, read_count, validate
 
-_DEFAULT_NETWORKS = {"discrete": "linear", "vector": "mlp", "image": "cnn"}
 _FEWEST_ENVS_FOR_TWO_GROUPS = 32
 
 
@@ -20,57 +19,79 @@ class Request:
     """A recipe and the user's changes to it. The environment is found first, since it picks the files."""
 
     def __init__(self, recipe: str | os.PathLike[str], changes: Sequence[Settings], imports: Collection[str]) -> None:
-        self._recipe = os.fspath(recipe)
-        self._changes = [dict(layer) for layer in changes]
-        typed = merge(*changes)
-        early = merge(*read_recipe(self._recipe, None), typed)
-        env = early.get("env")
-        if env is None:
-            raise UserError(f"The recipe {self._recipe} names no environment. Add --env, such as --env pong.")
+        recipe, self._changes = os.fspath(recipe), changes
+        typed, written = merge(*changes), merge(*read_recipe(recipe, None))
+        early = merge(written, typed)
+        if (env := early.get("env")) is None:
+            raise UserError(f"The recipe {recipe} names no environment. Add --env, such as --env CartPole-v1.")
         if "env" not in typed:
             require_permission(env, imports)
         self.source = _find_source(env, early, imports)
+        if "format" in written and written.get("env") != self.source.name and not callable(env):
+            raise UserError(
+                f"{recipe} holds settings that were resolved for {written.get('env')}, such as its step limit. "
+                f"For {self.source.label}, start from the recipe {written.get('recipe', 'dqn')}."
+            )
         self.out = early.get("out")
         if not isinstance(self.out, str | os.PathLike | None):
             raise UserError(f"out must be a path, not {self.out!r}.")
-        self._typed = typed
+        self._files = read_recipe(recipe, self.source.families)
 
     def resolve(self, continued: Config | None = None) -> Config:
         """A run that is `continued` keeps the horizon and the sizes that it started with."""
-        files, source = read_recipe(self._recipe, self.source.family), self.source
-        plain = merge(*files, *self._changes)
+        source, plain = self.source, merge(*self._files, *self._changes)
         sized_for = plain.get("sized_for") or (continued and continued.sized_for)
         if sized_for is None:
             on_cuda = choose_device(plain.get("device", "auto"), source.spaces).type == "cuda"
             sized_for = "cuda" if on_cuda else "cpu"
-        layers = [layer for file in files for layer in (file, _device_table(file, sized_for))]
-        settings = merge(*layers, *self._changes)
-        for key in ("extends", "out", "cpu", "cuda"):
-            if key == "out" or key not in self._typed:
-                settings.pop(key, None)
+        written = merge(*(layer for file in self._files for layer in (file, _device_table(file, sized_for))))
+        for key in ("extends", "cpu", "cuda"):
+            written.pop(key, None)
+        settings = merge(written, *self._changes)
+        settings.pop("out", None)
 
         protocol = source.protocol or "none"
-        stated_protocol = (self._typed if "env" in self._typed else settings).get("protocol", protocol)
-        if stated_protocol != protocol:
+        if settings.get("protocol", protocol) != protocol:
             raise UserError("The id chooses the protocol: ALE/Pong-v5 is sticky, and PongNoFrameskip-v4 is classic.")
-        if settings.get("network", "auto") == "auto":
-            settings["network"] = _DEFAULT_NETWORKS[source.spaces.kind]
-        # While one group is served the other emulates. With few environments the extra calls cost more.
-        many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
-        defaults = {
-            "horizon_steps": continued.horizon_steps if continued else settings.get("steps"),
-            "envs": {"groups": 2 if source.protocol and sized_for == "cuda" and many_envs else 1},
-        }
+        defaults: Settings = {"horizon_steps": continued.horizon_steps if continued else settings.get("steps")}
+        if source.suggested_gamma:
+            defaults["gamma"] = source.suggested_gamma
+        if is_dqn := settings.get("algorithm", "dqn") == "dqn":
+            # While one group is served the other emulates. With few environments the extra calls cost more.
+            many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
+            defaults["envs"] = {"groups": 2 if source.protocol and sized_for == "cuda" and many_envs else 1}
         facts = {
             "env": source.name,
+            "env_options": source.options,
             "protocol": protocol,
             "max_episode_steps": source.max_episode_steps,
             "sized_for": sized_for,
         }
-        return validate(merge(defaults, settings, facts))
+        return validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_dqn)))
 
 
-def saved_source(config: Config, env: str | EnvFunction | None, imports: Collection[str]) -> EnvSource:
+def _network_and_features(settings: Settings, source: EnvSource, is_dqn: bool) -> Settings:
+    """What `auto` means for this environment."""
+    spaces, network, features = source.spaces, settings.get("network", "auto"), settings.get("features", {})
+    if not isinstance(features, dict):
+        raise UserError("features is a section. To choose the kind, write features.kind=KIND.")
+    if not is_dqn and spaces.kind == "image":
+        raise UserError(f"Classic agents need numbered states or vectors, and {source.label} gives images. Use dqn.")
+    kind = features.get("kind", "auto")
+    if kind == "auto":
+        one_hot = spaces.kind == "discrete" or (spaces.discrete_sizes and (network == "tabular" or not is_dqn))
+        kind = "one-hot" if one_hot else "raw" if is_dqn else "tiles"
+    if network == "auto" and is_dqn:
+        network = {"discrete": "linear", "vector": "mlp", "image": "cnn"}[spaces.kind]
+    elif network == "auto":
+        network = "tabular" if kind in ("one-hot", "boxes") else "linear"
+    bounds = features.get("bounds") or (spaces.finite_bounds() if kind == "tiles" else [])
+    return {"network": network, "features": {"kind": kind, "bounds": bounds}}
+
+
+def saved_source(
+    config: Config, env: str | os.PathLike[str] | EnvFunction | None, imports: Collection[str]
+) -> EnvSource:
     """The environment that a saved file names, or one that the user names in its place.
 
     The saved options and step limit go with the saved environment, and from one Atari id to another.
@@ -87,15 +108,19 @@ def saved_source(config: Config, env: str | EnvFunction | None, imports: Collect
 
 def require_permission(env: Any, imports: Collection[str]) -> None:
     """Importing runs code, so a file alone can never ask for it."""
-    if isinstance(env, str) and (module := module_of(env)) is not None and module not in imports:
+    if isinstance(env, str) and (module := module_of(env)) is not None and module not in _listed(imports):
         raise UserError(
             f"The environment {env!r} needs the module {module!r}, and a file cannot import code by itself. "
             f"If you trust it, add --import {module} (in Python, imports=[{module!r}])."
         )
 
 
+def _listed(imports: Collection[str]) -> Collection[str]:
+    return [imports] if isinstance(imports, str) else imports
+
+
 def _find_source(env: Any, settings: Settings, imports: Collection[str]) -> EnvSource:
-    for module in imports:
+    for module in _listed(imports):
         import_user_module(module)
     options, limit = settings.get("env_options", {}), settings.get("max_episode_steps")
     if not isinstance(options, dict):

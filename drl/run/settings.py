@@ -1,6 +1,7 @@
 """Settings as people give them: reading flags, merging layers, and explaining mistakes."""
 
 import difflib
+import json
 import tomllib
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -10,7 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from drl.core.errors import UserError
-from drl.run.config import Config, Count, Piecewise, Ramp, Section
+from drl.run.config import CONFIGS, Config
+from drl.run.setting_types import Count, Piecewise, Ramp, Section
 
 Settings: TypeAlias = dict[str, Any]
 
@@ -58,24 +60,32 @@ def read_count(name: str, value: Any) -> int:
 
 
 def validate(settings: Settings) -> Config:
+    algorithm = settings.get("algorithm", "dqn")
+    if not isinstance(algorithm, str) or algorithm not in CONFIGS:
+        raise UserError(f"algorithm cannot be {algorithm!r}: it should be one of {', '.join(CONFIGS)}.")
     try:
-        config = Config.model_validate(settings)
+        # As they will come back from a file, so that a run equals itself: a tuple returns as a list.
+        options = json.loads(json.dumps(settings.get("env_options", {})))
+        config = CONFIGS[algorithm].model_validate(settings | {"env_options": options})
         config.to_toml()
     except ValidationError as error:
         # A misspelt key also leaves the right one missing. The spelling is the cause, so it goes first.
-        raise UserError(_explain(min(error.errors(), key=lambda e: e["type"] != "extra_forbidden"))) from None
+        first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
+        raise UserError(_explain(first, algorithm)) from None
     except TypeError as error:
-        raise UserError(f"env_options must be values that TOML can hold: {error}. Use a function as env.") from None
+        raise UserError(f"env_options must be numbers, text or lists: {error}. Use a function as env.") from None
     return config
 
 
-def _explain(error: ErrorDetails) -> str:
+def _explain(error: ErrorDetails, algorithm: str = "dqn") -> str:
     parts = [str(part) for part in error["loc"]]
     key = ".".join(part for part in parts if not part.startswith("<"))
     if error["type"] == "extra_forbidden":
         if "<piecewise>" in parts:
             return f"{key} does not apply to a piecewise schedule. Set its points, or a start and an end."
-        return f"There is no setting {key!r}. Did you mean {_nearest_key(key)}?"
+        if key in ("out", "extends") or any(key in family.model_fields for family in CONFIGS.values()):
+            return f"{key} does not apply here, to {algorithm}."
+        return f"There is no setting {key!r}. Did you mean {_nearest_key(key, CONFIGS[algorithm])}?"
     if error["type"] == "missing":
         return f"The setting {key} is missing."
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
@@ -86,21 +96,22 @@ def _explain(error: ErrorDetails) -> str:
     return f"{key} cannot be {error['input']!r}: {reason}."
 
 
-def known_keys() -> list[str]:
+def known_keys(family: type[Config]) -> list[str]:
     keys = ["extends", "out"]
-    for name, field in Config.model_fields.items():
+    for name, field in family.model_fields.items():
         section = field.annotation
         is_section = isinstance(section, type) and issubclass(section, Section)
         keys += [f"{name}.{key}" for key in section.model_fields] if is_section and section else [name]
     return keys
 
 
-def _nearest_key(key: str) -> str:
-    schedule_fields = Ramp.model_fields | Piecewise.model_fields
-    keys = known_keys() + [f"{s}.{f}" for s in ("dqn.epsilon", "optimizer.learning_rate") for f in schedule_fields]
-    keys += [*Config.model_fields]
+def _nearest_key(key: str, family: type[Config]) -> str:
+    keys = [*known_keys(family), *family.model_fields]
+    schedules = [known for known in keys if known.endswith((".epsilon", ".learning_rate", ".step_size"))]
+    keys += [f"{schedule}.{field}" for schedule in schedules for field in Ramp.model_fields | Piecewise.model_fields]
     key = key.replace("-", "_").lower()
-    key = "learning_rate" if key.rpartition(".")[2] == "lr" else key
+    usual_name = {"lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay"}
+    key = usual_name.get(key.rpartition(".")[2], key)
 
     def likeness(known: str) -> tuple[float, float]:
         """The right name in the wrong section is as common as a slip in the name."""

@@ -2,9 +2,13 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+# A double tap, or a wrapper that signals both a process and its group, is not a change of mind.
+_REPEAT_SECONDS = 2.0
 
 
 class StopRequested(Exception):
@@ -14,6 +18,7 @@ class StopRequested(Exception):
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.time = 0.0
 
     def check(self) -> None:
         if self.signal is not None:
@@ -22,13 +27,14 @@ class StopRequest:
 
 @contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """Notes a signal, and delivers it to the usual handler on the way out. A second Ctrl-C does not wait."""
+    """Notes a signal, and delivers it to the usual handler on the way out. A later Ctrl-C does not wait."""
     request = StopRequest()
 
     def note(number: int, frame: FrameType | None) -> None:
-        if request.signal == number == signal.SIGINT:
+        if request.signal is None:
+            request.signal, request.time = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - request.time > _REPEAT_SECONDS:
             raise KeyboardInterrupt
-        request.signal = number
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     usual = {number: signal.signal(number, note) for number in numbers}

@@ -1,0 +1,160 @@
+"""A finite Markov decision process, held sparsely."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from drl.core.errors import UserError
+from drl.core.records import Array
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class FiniteMDP:
+    """Row `state * num_actions + action` of `transitions` holds the chance of each next state.
+
+    A last column, after all the states, holds the chance that the episode ends. Illegal actions have empty
+    rows, and terminal states have no legal action.
+    """
+
+    transitions: sparse.csr_array
+    rewards: Array  # [state, action], expected
+    legal: Array  # [state, action]
+    terminal: Array  # [state]
+    start: Array  # [state], the chance of starting there
+
+    @property
+    def num_states(self) -> int:
+        return int(self.legal.shape[0])
+
+    @property
+    def num_actions(self) -> int:
+        return int(self.legal.shape[1])
+
+    @classmethod
+    def from_outcomes(
+        cls,
+        rows: Array,
+        next_states: Array,
+        chances: Array,
+        rewards: Array,
+        legal: Array,
+        terminal: Array,
+        start: Array,
+    ) -> Self:
+        """From one entry for each outcome of each action. A next state of `len(terminal)` ends the episode."""
+        states = len(terminal)
+        legal = legal & ~terminal[:, None]
+        kept = legal.ravel()[rows] & (chances != 0)
+        rows, next_states, chances = rows[kept], next_states[kept], chances[kept]
+        columns = np.where(np.append(terminal, True)[next_states], states, next_states)
+        transitions = sparse.csr_array((chances, (rows, columns)), shape=(legal.size, states + 1))
+
+        totals = transitions.sum(axis=1)
+        wrong = legal.ravel() & ~(np.abs(totals - 1) < _ROUNDING)
+        wrong[rows[chances < 0]] = True
+        if wrong.any():
+            state, action = divmod(int(wrong.argmax()), legal.shape[1])
+            raise UserError(f"The chances after action {action} in state {state} must be 0 or more, and sum to 1.")
+        if not np.isfinite(rewards[legal]).all():
+            raise UserError("The rewards of legal actions must be finite.")
+        transitions.data /= np.repeat(totals, np.diff(transitions.indptr))  # at γ 1, rounding would add up
+        return cls(transitions, np.where(legal, rewards, 0.0), legal, terminal, start)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        transitions: ArrayLike | sparse.sparray,
+        rewards: ArrayLike,
+        *,
+        legal: ArrayLike | None = None,
+        terminal: Sequence[int] | Array = (),
+        start: int | ArrayLike = 0,
+    ) -> Self:
+        """`transitions` is [state, action, next state], or sparse [state × action, next state].
+
+        `rewards` is [state, action]. `terminal` lists states or flags them. `start` is a state or their chances.
+        """
+        reward_table = np.asarray(rewards, float)
+        table: Any = transitions if sparse.issparse(transitions) else np.asarray(transitions, float)
+        states, actions = reward_table.shape if reward_table.ndim == 2 else (0, 0)
+        legal_table = np.ones((states, actions), bool) if legal is None else np.asarray(legal, bool)
+        if table.shape not in ((states, actions, states), (states * actions, states)) or not states * actions:
+            raise UserError(
+                "transitions must be [state, action, next state] and rewards [state, action], "
+                f"but their shapes are {table.shape} and {reward_table.shape}."
+            )
+        chances_of_starting = np.asarray(np.arange(states) == start if np.ndim(start) == 0 else start, float)
+        if legal_table.shape != (states, actions) or chances_of_starting.shape != (states,):
+            raise UserError(f"legal must have shape {(states, actions)}, and start one entry for each state.")
+        if abs(chances_of_starting.sum() - 1) > _ROUNDING:
+            raise UserError(f"start must be a state below {states}, or chances that sum to 1.")
+        ends = np.zeros(states, bool)
+        if len(terminal):
+            ends[np.asarray(terminal)] = True
+        entries = sparse.coo_array(table.reshape(states * actions, states))
+        return cls.from_outcomes(
+            entries.row, entries.col, entries.data.astype(float), reward_table, legal_table, ends, chances_of_starting
+        )
+
+    @classmethod
+    def from_env(cls, env: Any) -> Self:
+        """From a maze, or any Gymnasium environment with a table `P[state][action]`, as in its toy-text ones.
+
+        The table lists outcomes as (chance, next state, reward, terminated).
+        """
+        core = env.unwrapped
+        if hasattr(core, "maze"):
+            return core.maze.mdp()
+        if not hasattr(core, "P") or not hasattr(core.observation_space, "n"):
+            name = core.spec.id if core.spec else type(core).__name__
+            raise UserError(f"{name} has no table P of its transitions, so it cannot be planned. Use drl train.")
+        states, actions = int(core.observation_space.n), int(core.action_space.n)
+        first_state, first_action = int(core.observation_space.start), int(core.action_space.start)
+        outcomes = [
+            ((state - first_state) * actions + action - first_action, *outcome)
+            for state, choices in _items(core.P)
+            for action, results in _items(choices)
+            for outcome in results
+        ]
+        row_numbers, chances, arrivals, rewards, flags = np.array(outcomes, float).T
+        rows, next_states, ends = row_numbers.astype(int), arrivals.astype(int) - first_state, flags.astype(bool)
+        start = getattr(core, "initial_state_distrib", None)
+        if start is None:
+            start = np.arange(states) == env.reset(seed=0)[0] - first_state
+
+        # A table flags transitions, not states. A state is terminal if play only ever arrives there to end.
+        terminal = np.zeros(states, bool)
+        terminal[next_states[ends & (chances > 0)]] = True
+        going_on = ~ends & (chances > 0)
+        terminal &= ~reachable(rows[going_on] // actions, next_states[going_on], np.asarray(start) > 0)
+        return cls.from_outcomes(
+            rows,
+            np.where(ends, states, next_states),
+            chances,
+            np.bincount(rows, chances * rewards, states * actions).reshape(states, actions),
+            np.bincount(rows, minlength=states * actions).reshape(states, actions) > 0,
+            terminal,
+            np.asarray(start, float),
+        )
+
+
+def reachable(tails: Array, heads: Array, origins: Array) -> Array:
+    """Flags the nodes that edges from `tails` to `heads` lead to, starting from those flagged in `origins`."""
+    root = len(origins)
+    (firsts,) = origins.nonzero()
+    edges = np.append(tails, np.full(len(firsts), root)), np.append(heads, firsts)
+    graph = sparse.csr_array((np.ones(len(edges[0])), edges), shape=(root + 1, root + 1))
+    found = np.zeros(root + 1, bool)
+    found[csgraph.breadth_first_order(graph, root, return_predecessors=False)] = True
+    return found[:root]
+
+
+def _items(table: Any) -> Any:
+    return table.items() if isinstance(table, Mapping) else enumerate(table)

@@ -1,0 +1,167 @@
+"""The loop of agents that learn from each step as it happens."""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from drl.agents.classic import ClassicAgent, Decision, Trail
+from drl.core.errors import NumericalError
+from drl.core.records import Episode, State
+from drl.core.schedules import Schedule
+from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs import Spaces
+from drl.envs.gym import Env, require_separate
+
+# Schedules advance, and the next environment takes over, this often.
+TURN_STEPS = 100
+# Seeding an environment costs as much as ten tabular steps, so short episodes share a seed.
+_RESEED_STEPS = 1000
+_MOST_KNOWN_MASKS = 4096
+
+
+class OnlineLoop:
+    """Yields the episodes that ended in each turn. It never passes `total_steps`."""
+
+    def __init__(
+        self,
+        envs: Sequence[Env],
+        spaces: Spaces,
+        agent: ClassicAgent,
+        *,
+        epsilon: Schedule,
+        step_size: Schedule,
+        total_steps: int,
+        rng: np.random.Generator,
+    ) -> None:
+        require_separate(envs)
+        self.agent = agent
+        self.steps = 0
+        self.diverged = 0  # environments that did not come back to their saved state, and were restarted
+        self._epsilon, self._step_size = epsilon, step_size
+        self._total_steps, self._rng = total_steps, rng
+        self._players = [_Player(env, spaces, agent, rng) for env in envs]
+
+    @property
+    def updates(self) -> int:
+        return self.agent.updates
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        while self.steps < self._total_steps:
+            turn, done = divmod(self.steps, TURN_STEPS)
+            self.agent.epsilon = self._epsilon(turn * TURN_STEPS)
+            self.agent.step_size = self._step_size(turn * TURN_STEPS)
+            first, self.steps = self.steps, min(self.steps - done + TURN_STEPS, self._total_steps)
+            yield self._players[turn % len(self._players)].play(range(first + 1, self.steps + 1))
+
+    def take_metrics(self) -> dict[str, float]:
+        return self.agent.take_metrics() | {"epsilon": self.agent.epsilon, "learning_rate": self.agent.step_size}
+
+    def close(self) -> None:
+        for player in self._players:
+            player.env.close()
+
+    def state_dict(self) -> State:
+        return {
+            "steps": self.steps,
+            "rng": self._rng.bit_generator.state,
+            "agent": self.agent.state_dict(),
+            "players": {str(i): player.state_dict() for i, player in enumerate(self._players)},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps = state["steps"]
+        self._rng.bit_generator.state = state["rng"]
+        self.agent.load_state_dict(state["agent"])
+        self.diverged = sum(not player.catch_up(state["players"][str(i)]) for i, player in enumerate(self._players))
+
+
+class _Player:
+    """One environment and the episode under way in it. It is saved as a seed and the actions since."""
+
+    def __init__(self, env: Env, spaces: Spaces, agent: ClassicAgent, rng: np.random.Generator) -> None:
+        self.env, self._spaces, self._agent, self._rng = env, spaces, agent, rng
+        self._known_masks: dict[bytes, tuple[int, ...]] = {}
+        self._every_action = tuple(range(spaces.num_actions))
+        self._seed, self._journal = 0, list[int]()
+        self._abandon_episode()
+
+    def _abandon_episode(self) -> None:
+        self._decision: Decision | None = None  # None between episodes
+        self._observation: Any = None
+        self._trail, self._score, self._length = Trail(), 0.0, 0
+        self._journal.clear()
+
+    def play(self, step_numbers: range) -> list[Episode]:
+        step, first_action, legal_actions = self.env.step, self._spaces.first_action, self._legal_actions
+        decide, learn, trail, journal = self._agent.decide, self._agent.learn, self._trail, self._journal
+        decision, score, length = self._decision, self._score, self._length
+        episodes = []
+        for number in step_numbers:
+            if decision is None:
+                observation, info = self._reset()
+                decision, score, length = decide(observation, legal_actions(info)), 0.0, 0
+            journal.append(action := decision[2])
+            observation, given, terminated, truncated, info = step(action + first_action)
+            if not math.isfinite(reward := float(given)):
+                raise NumericalError(f"the environment gave a reward of {reward}")
+            score, length, last = score + reward, length + 1, terminated or truncated
+            following = None if terminated else decide(observation, legal_actions(info, truncated))
+            learn(trail, decision, reward, following, last)
+            decision = None if last else following
+            if last:
+                episodes.append(Episode(number, score, length))
+        self._decision, self._score, self._length, self._observation = decision, score, length, observation
+        return episodes
+
+    def _reset(self) -> tuple[Any, dict[str, Any]]:
+        if 0 < len(self._journal) < _RESEED_STEPS:
+            return self.env.reset()
+        self._seed = int(self._rng.integers(ENV_SEED_LIMIT))
+        self._journal.clear()
+        return self.env.reset(seed=self._seed)
+
+    def _legal_actions(self, info: dict[str, Any], final: bool = False) -> tuple[int, ...]:
+        mask = info.get("action_mask")
+        if mask is None or (final and not np.any(mask)):
+            return self._every_action
+        key = np.asarray(mask).tobytes()
+        if key not in self._known_masks:
+            if len(self._known_masks) >= _MOST_KNOWN_MASKS:
+                self._known_masks.clear()
+            self._known_masks[key] = tuple(self._spaces.read_mask(mask).nonzero()[0].tolist())
+        return self._known_masks[key]
+
+    def _fingerprint(self) -> int:
+        return 0 if self._observation is None else zlib.crc32(self._spaces.encode(self._observation).tobytes())
+
+    def state_dict(self) -> State:
+        return {
+            "seed": self._seed,
+            "journal": np.array(self._journal, np.int32),
+            "fingerprint": self._fingerprint(),
+            "episode": [self._decision, self._score, self._length],
+            "traces": list(self._trail.traces.items()),
+            "visits": self._trail.visits,
+        }
+
+    def catch_up(self, state: State) -> bool:
+        """Replays the journal, and says whether the environment came back to where it was."""
+        self._seed, self._journal = state["seed"], state["journal"].tolist()
+        self._decision, self._score, self._length = state["episode"]
+        self._trail = Trail(dict(state["traces"]), list(state["visits"]))
+        ended, score = True, 0.0
+        for number, action in enumerate(self._journal):
+            if ended:
+                (_, info), score = self.env.reset(seed=None if number else self._seed), 0.0
+            if action not in self._legal_actions(info):
+                break
+            self._observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
+            ended, score = terminated or truncated, score + float(reward)
+        else:
+            if (self._fingerprint(), score, ended) == (state["fingerprint"], self._score, self._decision is None):
+                return True
+        self._abandon_episode()
+        return False

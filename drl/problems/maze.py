@@ -1,0 +1,69 @@
+"""A maze's rules, from which both its environment and its exact model are made."""
+
+import math
+from numbers import Real
+
+import numpy as np
+
+from drl.core.errors import UserError
+from drl.core.mdp import FiniteMDP, reachable
+from drl.core.records import Array
+from drl.problems.layouts import CHARGER, EXIT, MINE, START, WALL
+
+ACTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
+
+
+class Maze:
+    """States are the cells, walls included, numbered row by row. A move into a wall or off the grid is illegal.
+
+    Each move costs `move_cost`, and entering a special cell adds its reward. Exits and mines end the episode.
+    With chance `slip`, a move is replaced by a uniformly random legal one.
+    """
+
+    def __init__(
+        self,
+        cells: Array,
+        *,
+        move_cost: float = 1.0,
+        exit_reward: float = 0.0,
+        mine_reward: float = -100.0,
+        charger_reward: float = 0.0,
+        slip: float = 0.0,
+    ) -> None:
+        numbers = (move_cost, exit_reward, mine_reward, charger_reward, slip)
+        if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers) or not 0 <= slip <= 1:
+            raise UserError("A maze's costs and rewards must be finite numbers, and its slip from 0 to 1.")
+        self.cells, self.slip = cells, slip
+        (height, width), flat = cells.shape, cells.ravel()
+        self.start = int(np.argmax(flat == START))
+        self.walls = flat == WALL
+        self.terminal = (flat == EXIT) | (flat == MINE)
+        bonus = exit_reward * (flat == EXIT) + mine_reward * (flat == MINE) + charger_reward * (flat == CHARGER)
+        self.entry_rewards = (bonus - move_cost).astype(float)
+
+        free = np.pad(cells != WALL, 1)
+        neighbours = [
+            free[1 + down : 1 + down + height, 1 + right : 1 + right + width] for down, right in ACTIONS.values()
+        ]
+        self.legal = np.stack(neighbours, axis=-1).reshape(-1, len(ACTIONS)) & ~(self.walls | self.terminal)[:, None]
+        self.offsets = [down * width + right for down, right in ACTIONS.values()]  # from a state to the next
+
+    def mdp(self) -> FiniteMDP:
+        states, actions = self.legal.nonzero()
+        rows, moves, chances = states * len(ACTIONS) + actions, actions, np.full(len(states), 1.0 - self.slip)
+        if self.slip:
+            slipping, slips = self.legal[states].nonzero()
+            slip_chances = self.slip / self.legal.sum(axis=1)[states[slipping]]
+            rows, moves = np.append(rows, rows[slipping]), np.append(moves, slips)
+            chances = np.append(chances, slip_chances)
+        arrivals = rows // len(ACTIONS) + np.array(self.offsets)[moves]
+        rewards = np.bincount(rows, chances * self.entry_rewards[arrivals], self.legal.size).reshape(self.legal.shape)
+        start = (np.arange(self.cells.size) == self.start).astype(float)
+        # Nothing enters a wall. Calling it terminal keeps planners from reporting it as a dead end.
+        return FiniteMDP.from_outcomes(rows, arrivals, chances, rewards, self.legal, self.terminal | self.walls, start)
+
+    def cut_off(self) -> Array:
+        """Flags the open cells from which no route leads to an exit."""
+        states, actions = self.legal.nonzero()
+        connected = reachable(states + np.array(self.offsets)[actions], states, self.cells.ravel() == EXIT)
+        return ~(connected | self.walls | self.terminal)

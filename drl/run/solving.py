@@ -1,0 +1,107 @@
+"""`drl solve`: planning on an environment's own model."""
+
+import math
+import os
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from drl import planning
+from drl.core.errors import UserError
+from drl.core.mdp import FiniteMDP
+from drl.core.records import Array
+from drl.envs import EnvFunction, EnvSource, find_env
+from drl.envs.source import import_user_module
+from drl.run.boards import Board, board_of
+from drl.run.settings import from_assignments, merge
+
+METHODS = {"value-iteration": planning.value_iteration, "policy-iteration": planning.policy_iteration}
+_MOST_NAMED_CELLS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """The best values and actions. `print` shows them on the grid."""
+
+    env: str
+    gamma: float
+    values: Array  # NaN for a wall, and at γ 1 where no policy is sure to end
+    q_values: Array  # -inf for illegal actions
+    policy: Array  # -1 where there is nothing to choose
+    start_value: float
+    unreachable: Array  # the states that cannot reach an exit
+    board: Board
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "values": [None if math.isnan(value) else value for value in self.values.tolist()],
+            "policy": [None if action == planning.NO_ACTION else action for action in self.policy.tolist()],
+            "start_value": None if math.isnan(self.start_value) else self.start_value,
+            "unreachable": self.unreachable.tolist(),
+            "gamma": self.gamma,
+            "actions": list(self.board.action_names),
+        }
+
+    def __str__(self) -> str:
+        start = "not finite" if math.isnan(self.start_value) else f"{self.start_value:.6g}"
+        lines = [self.board.text(self.values, self.policy), f"The start's value at gamma {self.gamma:g} is {start}."]
+        if count := len(self.unreachable):
+            named = "; ".join(self.board.place(state) for state in self.unreachable[:_MOST_NAMED_CELLS])
+            more = f"; and {count - _MOST_NAMED_CELLS:,} more" if count > _MOST_NAMED_CELLS else ""
+            lines.append(f"No exit can be reached from {named}{more}.")
+        return "\n".join(lines)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draws the values as a heat map, with the best actions as arrows."""
+        from drl.run.pictures import draw_values
+
+        draw_values(self.board, self.values, self.policy, f"Best values of {self.env}, γ = {self.gamma:g}", path)
+
+
+def solve(
+    env: str | os.PathLike[str] | EnvFunction,
+    method: str = "value-iteration",
+    gamma: float | None = None,
+    *,
+    env_options: Mapping[str, Any] | None = None,
+    set: Iterable[str] | Mapping[str, Any] = (),
+    imports: Collection[str] = (),
+) -> Plan:
+    """Plans a maze file, or an environment with a table `P`. γ is 1 unless the environment suggests another."""
+    if method not in METHODS:
+        raise UserError(f"The method is {' or '.join(METHODS)}, not {method!r}.")
+    settings = merge({"env_options": dict(env_options or {})}, *from_assignments(set))
+    if list(settings) != ["env_options"] or not isinstance(settings["env_options"], dict):
+        raise UserError("Planning has no settings but the environment's own, such as --set env_options.slip=0.1.")
+    for module in imports:
+        import_user_module(module)
+    source = find_env(env, settings["env_options"])
+    gamma = (source.suggested_gamma or 1.0) if gamma is None else gamma
+    with closing(source.single()) as instance:
+        mdp, board, maze = (
+            FiniteMDP.from_env(instance),
+            board_of(instance, source),
+            getattr(instance.unwrapped, "maze", None),
+        )
+    solution = METHODS[method](mdp, gamma)
+    # In a task that never ends, having no exit is no news, unless it leaves the values undefined.
+    stuck = maze.cut_off() if maze else solution.trapped & (gamma == 1 or not solution.trapped.all())
+    values = np.where(board.walls, np.nan, solution.values) + 0.0  # adding zero turns -0.0 into 0.0
+    return Plan(
+        source.label, gamma, values, solution.q_values, solution.policy, solution.start_value, stuck.nonzero()[0], board
+    )
+
+
+def require_trainable_maze(source: EnvSource, gamma: float) -> None:
+    """Refuses a maze in which no agent could ever learn the right values."""
+    with closing(source.single()) as env:
+        maze = getattr(env.unwrapped, "maze", None)
+    if maze is None:
+        return
+    if maze.cut_off()[maze.start]:
+        raise UserError(f"In {source.label} no route leads from the start to an exit. drl solve shows the cells.")
+    if gamma == 1 and (maze.entry_rewards[~(maze.walls | maze.terminal)] > 0).any():
+        planning.value_iteration(maze.mdp(), gamma)  # refuses a cycle with positive reward

@@ -1,0 +1,98 @@
+"""Getting a run under way: check all that could refuse it, restore its state, and only then touch its folder."""
+
+from contextlib import ExitStack, closing
+
+import torch
+
+from drl.core.errors import UserError
+from drl.core.records import State
+from drl.envs import EnvSource, Spaces
+from drl.run import machine
+from drl.run.assembly import build_trainer
+from drl.run.checkpoint import Checkpoints
+from drl.run.config import Config, DQNConfig
+from drl.run.evaluation import Evaluator
+from drl.run.events import EventLog
+from drl.run.folder import Run, RunFolder
+from drl.run.monitor import Monitor
+from drl.run.policy import Policy
+from drl.run.progress import ProgressDisplay
+from drl.run.settings import validate
+from drl.run.solving import require_trainable_maze
+from drl.run.trainer import Loop
+from drl.run.training import Record, Training
+
+
+def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quiet: bool = False) -> Run:
+    cores = min(config.machine.threads or machine.usable_cores(), machine.usable_cores())
+    checkpoints = Checkpoints(folder.state, cores)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        display = stack.enter_context(closing(ProgressDisplay(quiet, bar=not config.log.updates)))
+        saved = None
+        if continuing := folder.saved_config() is not None:
+            stack.enter_context(folder.locked())
+            saved = _load_state(config, source, folder, checkpoints)
+        record = Record(**saved["record"]) if saved else Record()
+        if record.is_finished(config):
+            further = "--set goal.score=inf" if record.steps < config.steps else "a larger --steps"
+            display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on, give {further}.")
+            return folder.result(config, record.summary())
+
+        if source.name in ("drl/Maze-v0", "drl/RobotMaze-v0"):
+            require_trainable_maze(source, config.gamma)
+        followed = Policy.from_tree(saved["followed"]) if saved and saved["followed"] else None
+        trainer = build_trainer(config, source, cores, followed)
+        loop = stack.enter_context(closing(trainer.loop))
+        folder.require_disk(trainer.checkpoint_bytes)
+        _announce(config, source, trainer.device, display)
+        if saved:
+            _restore(loop, saved, display)
+
+        if not continuing:
+            stack.enter_context(folder.locked())
+            if folder.saved_config() is not None:
+                raise UserError(f"Another process has just started a run in {folder.path}. Use another --out.")
+        folder.write_config(config)
+        events = stack.enter_context(closing(EventLog(folder.path, loop.steps, saved and saved["events"])))
+        monitor = Monitor(config, events, display, loop.steps, saved and saved["monitor"])
+        evaluator = stack.enter_context(closing(Evaluator(source, cores)))
+        stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
+        Training(config, source, folder, trainer, record, checkpoints, events, monitor, evaluator, display).run()
+    return folder.result(config, record.summary())
+
+
+def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoints: Checkpoints) -> State | None:
+    if not checkpoints.file.exists():
+        if folder.policy.exists() or folder.best.exists():
+            raise UserError(f"{folder.path} has a policy but no saved state to go on from. Use another --out.")
+        return None
+    saved = checkpoints.load()
+    if differences := validate(saved["config"]).differences(config):  # config.toml has been edited
+        raise UserError(f"The checkpoint in {folder.path} has other settings: {differences[0]}. Change it back.")
+    if not (spaces := Spaces.from_json(saved["spaces"])).matches(source.spaces):
+        raise UserError(
+            f"The run in {folder.path} is for {spaces}, but {source.label} now has {source.spaces}. Use another --out."
+        )
+    return saved
+
+
+def _announce(config: Config, source: EnvSource, device: torch.device, display: ProgressDisplay) -> None:
+    protocol = f" ({source.protocol} protocol)" if source.protocol else ""
+    display.say(
+        f"Training {config.recipe} on {source.label}{protocol}: {config.network} network, {device.type}, "
+        f"gamma {config.gamma:g}, episodes cut at {config.max_episode_steps:,} steps."
+    )
+    if isinstance(config, DQNConfig) and config.dqn.warmup_steps >= config.steps:
+        display.say(f"Learning starts after dqn.warmup_steps, {config.dqn.warmup_steps:,}, so this run has none.")
+
+
+def _restore(loop: Loop, saved: State, display: ProgressDisplay) -> None:
+    display.say(f"Resuming at step {saved['record']['steps']:,}: replaying each environment from its last seed.")
+    loop.load_state_dict(saved.pop("loop"))
+    if loop.diverged:
+        display.say(
+            f"The environment is not deterministic: {loop.diverged} did not repeat their saved episodes. Those "
+            "count as truncated, and new ones start. Training goes on, but not bit for bit."
+        )

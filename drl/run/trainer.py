@@ -1,0 +1,40 @@
+"""What a run needs from an assembled algorithm, whichever it is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from drl.core.records import Episode, State
+from drl.run.policy import Policy
+
+
+class Loop(Protocol):
+    steps: int
+
+    @property
+    def updates(self) -> int: ...
+
+    @property
+    def diverged(self) -> int:
+        """After loading: the environments that did not come back to their saved state."""
+
+    def __iter__(self) -> Iterator[list[Episode]]: ...
+
+    def take_metrics(self) -> dict[str, float]: ...
+
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Trainer:
+    loop: Loop
+    policy: Callable[[], Policy]  # with the weights as they are now
+    device: torch.device
+    torch_threads: int
+    checkpoint_bytes: int  # a generous estimate
