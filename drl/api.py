@@ -34,7 +34,7 @@ def train(
     """
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
     config = request.resolve()
-    folder = RunFolder(request.out or default_path(config, request.source.label))
+    folder = RunFolder(request.out or default_path(config))
     if (saved := folder.saved_config()) is not None:
         config = request.resolve(continued=saved)
         _require_same_run(folder, saved, config, "Use another --out, or drl resume to continue that one.")

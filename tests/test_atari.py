@@ -132,7 +132,7 @@ def test_a_policy_that_never_fires_is_capped_and_counted():
 
 @pytest.mark.parametrize("game", ["combat", "joust", "warlords", "maze_craze", "ALE/Combat-v5", "nonesuch"])
 def test_roms_that_would_end_the_process_are_refused(game):
-    with pytest.raises(drl.UserError, match="no environment called"):
+    with pytest.raises(drl.UserError, match="no environment or file called"):
         train(game)
     with pytest.raises(ValueError, match="one-player"):
         AtariVector(game, 1)

@@ -91,7 +91,19 @@ CASES = [
     ("CartPole-v1", {"set": {"optimizer.max_gradient_norm": 0.5, "model.dueling": True, "dqn.target_mix": 0.5}}),
     ("CartPole-v1", {"set": {"optimizer.kind": "rmsprop", "dqn.double": False, "dqn.loss": "huber"}}),
     (Corridor, {"network": "tabular", "set": {"optimizer.kind": "sgd"}}),
-    ("pong", {**ATARI, "set": {"envs.groups": 2, "model.layer_norm": True, "dqn.double": True, **ANNEALED}}),
+    (
+        "pong",
+        {
+            **ATARI,
+            "set": {
+                "envs.groups": 2,
+                "model.layer_norm": True,
+                "model.centre_filters": True,
+                "dqn.double": True,
+                **ANNEALED,
+            },
+        },
+    ),
 ]
 
 

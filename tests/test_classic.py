@@ -230,11 +230,21 @@ def test_a_run_on_a_maze_file_never_needs_the_file_again():
     run = train("q-learning", "my maze.txt", out=None, steps=2000)
     assert (run.path, run.score) == (Path("checkpoints/q-learning-my-maze-0"), -6)
     Path("my maze.txt").write_text("s..\n...\ng..")
-    with pytest.raises(drl.UserError, match=r"different run: its .*"):
+    with pytest.raises(drl.UserError, match="different run: its maze is laid out differently"):
         train("q-learning", "my maze.txt", out=None, steps=2000)
     Path("my maze.txt").unlink()
     assert drl.resume(run, steps=3000, quiet=True).score == drl.evaluate(run).mean == -6
-    assert json.loads((run.path / "summary.json").read_text())["steps"] == 3000
+    assert json.loads((run.path / "summary.json").read_text())["env"] == "my maze.txt"
+    assert drl.train(run.path / "config.toml", out="again", quiet=True).score == -6
+    with pytest.raises(drl.UserError, match="The policy is for"):
+        drl.evaluate(run, "drl/Maze-v0")  # the built-in maze, not the saved one
+
+
+def test_a_table_over_combinations_is_shown():
+    run = train("monte-carlo", "Blackjack-v1", steps=10_000, eval={"episodes": 1})
+    rows = {line.split(")")[0].strip(" ("): line.split()[-1] for line in drl.show(run).splitlines()}
+    assert rows["20, 10, 0"] == "stick"
+    assert "0, 0, 0" not in rows
 
 
 def test_a_nan_stops_the_run():
@@ -253,7 +263,9 @@ def test_a_nan_stops_the_run():
         ("sarsa", ROBOT, {"lambda": 0.5}, "Did you mean classic.trace_decay"),
         ("sarsa", ROBOT, {"features.kind": "tiles"}, "features.kind cannot be tiles"),
         ("sarsa", ROBOT, {"classic.policy": "file"}, "is for td-prediction"),
-        ("sarsa", ROBOT, {"env_options.slip": 2}, "slip from 0 to 1"),
+        ("sarsa", ROBOT, {"env_options.slip": 2}, "slip cannot be 2"),
+        ("sarsa", ROBOT, {"env_options.slipp": 0}, "no option 'slipp'"),
+        ("sarsa", "drl/Maze-v0", {"env_options.move_cost": 0}, "Add --gamma 0.99"),
         ("sarsa", Unrepeatable, {"features.kind": "boxes"}, "need features.edges"),
         ("sarsa", "Acrobot-v1", {"features.tiles": 100}, "Too many features"),
         ("sarsa", "Acrobot-v1", {"network": "tabular"}, "tabular network needs discrete"),

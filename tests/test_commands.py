@@ -100,7 +100,7 @@ def test_list_names_every_recipe(run):
 
 def test_solve_prints_the_grid_or_json_and_draws(run):
     status, out, _ = run("solve", "drl/RobotMaze-v0", "--plot", "pictures/values.png")
-    assert (status, out.split()[:18]) == (0, ["21.68", "39.6", "62", "39.6", "0", "90", "62", "90", "0", "v", ">", "v", "v", "X", "v", ">", ">", "G"])
+    assert (status, " ".join(out.split()[:18])) == (0, "21.68 39.6 62 39.6 0 90 62 90 0 v > v v X v > > G")
     assert Path("pictures/values.png").read_bytes().startswith(b"\x89PNG")
     Path("$maze$.txt").write_text("S#.\n.G#")
     line = "solve $maze$.txt --method policy-iteration --gamma 0.5 --json --plot values.svg"

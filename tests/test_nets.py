@@ -38,6 +38,13 @@ def test_folded_pixels_give_the_ordinary_convolution(shape, as_on_a_card, monkey
     torch.testing.assert_close(*gradients)
 
 
+def test_centred_filters_ignore_a_plain_background():
+    layer, ball = PixelConv(4, 5, 8, 4, 0, 1 / 255, centred=True), torch.zeros(1, 4, 40, 40, dtype=torch.uint8)
+    ball[0, 3, 20, 20] = 100
+    torch.testing.assert_close(layer(ball + 87), layer(ball))
+    assert not torch.allclose(layer(ball), layer(ball * 0))
+
+
 def test_a_state_number_acts_as_its_one_hot_vector():
     layer, states = Dense(5, 3), torch.tensor([4, 0, 4])
     torch.testing.assert_close(layer(states), layer(functional.one_hot(states).float()))

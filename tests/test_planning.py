@@ -88,15 +88,22 @@ def test_evaluating_a_random_walk():
             planner(mdp, 1)
 
 
+def test_an_absorbing_state_is_terminal():
+    mdp = FiniteMDP.from_arrays([[[0, 1]], [[0, 1]]], [[-1], [0]])
+    assert value_iteration(mdp, 1).values.tolist() == [-1, 0]
+
+
 def test_bad_models_and_policies_are_explained():
-    stay, rewards = np.eye(2)[:, None], np.zeros((2, 1))
+    swap, rewards = np.eye(2)[::-1, None], np.zeros((2, 1))
     mdp = FiniteMDP.from_env(gym.make("drl/RobotMaze-v0"))
     for call, message in [
-        (lambda: FiniteMDP.from_arrays(stay / 2, rewards), "action 0 in state 0 .* sum to 1"),
+        (lambda: FiniteMDP.from_arrays(swap / 2, rewards), "action 0 in state 0 .* sum to 1"),
         (lambda: FiniteMDP.from_arrays([[[2, -1]], [[0, 1]]], rewards), "must be 0 or more"),
-        (lambda: FiniteMDP.from_arrays(stay, np.zeros((3, 1))), "shapes"),
-        (lambda: FiniteMDP.from_arrays(stay, rewards + np.nan), "finite"),
-        (lambda: FiniteMDP.from_arrays(stay, rewards, start=2), "start must be"),
+        (lambda: FiniteMDP.from_arrays(swap, np.zeros((3, 1))), "shapes"),
+        (lambda: FiniteMDP.from_arrays(swap, rewards + np.nan), "finite"),
+        (lambda: FiniteMDP.from_arrays(swap, rewards, start=2), "start must be"),
+        (lambda: FiniteMDP.from_arrays(swap, rewards, terminal=[0, 0, 1]), "terminal must list"),
+        (lambda: FiniteMDP.from_arrays(swap, rewards, terminal=[2]), "terminal must list"),
         (lambda: FiniteMDP.from_env(gym.make("CartPole-v1")), "CartPole-v1 has no table P"),
         (lambda: policy_evaluation(mdp, np.zeros(9, int), 0.8), "In state 0 .* legal"),
         (lambda: value_iteration(mdp, 1.5), "gamma must be"),

@@ -94,6 +94,12 @@ def test_cells_that_reach_only_a_mine_are_reported_and_have_a_value():
     assert "No exit can be reached from row 1, column 4." in str(plan)
 
 
+def test_a_best_route_that_ends_on_a_mine_is_pointed_out():
+    for length, pointed_out in ((50, False), (130, True)):
+        plan = drl.solve("drl/Maze-v0", env_options={"layout": "XS" + "." * length + "G"}, set=["env_options.slip=.0"])
+        assert ("mine_reward" in str(plan)) == pointed_out
+
+
 def test_hopeless_mazes_are_refused():
     Path("walled.txt").write_text("S#G")
     with pytest.raises(drl.UserError, match="no route leads"):

@@ -79,7 +79,8 @@ class FiniteMDP:
     ) -> Self:
         """`transitions` is [state, action, next state], or sparse [state × action, next state].
 
-        `rewards` is [state, action]. `terminal` lists states or flags them. `start` is a state or their chances.
+        `rewards` is [state, action]. `terminal` lists states, or has a boolean for each. A state that only ever
+        returns to itself, for no reward, is terminal too. `start` is a state, or a chance for each.
         """
         reward_table = np.asarray(rewards, float)
         table: Any = transitions if sparse.issparse(transitions) else np.asarray(transitions, float)
@@ -95,23 +96,26 @@ class FiniteMDP:
             raise UserError(f"legal must have shape {(states, actions)}, and start one entry for each state.")
         if abs(chances_of_starting.sum() - 1) > _ROUNDING:
             raise UserError(f"start must be a state below {states}, or chances that sum to 1.")
-        ends = np.zeros(states, bool)
-        if len(terminal):
-            ends[np.asarray(terminal)] = True
+        listed = np.atleast_1d(terminal)
+        ends = listed if listed.dtype == bool else np.isin(np.arange(states), listed)
+        if ends.shape != (states,) or (listed.dtype != bool and ends.sum() != len(listed)):
+            raise UserError(f"terminal must list different states below {states}, or have a boolean for each state.")
         entries = sparse.coo_array(table.reshape(states * actions, states))
+        leaves = np.isin(np.arange(states * actions), entries.row[entries.col != entries.row // actions])
+        ends = ends | ~(legal_table & (leaves.reshape(states, actions) | (reward_table != 0))).any(axis=1)
         return cls.from_outcomes(
             entries.row, entries.col, entries.data.astype(float), reward_table, legal_table, ends, chances_of_starting
         )
 
     @classmethod
     def from_env(cls, env: Any) -> Self:
-        """From a maze, or any Gymnasium environment with a table `P[state][action]`, as in its toy-text ones.
+        """From an environment with a method `finite_mdp`, or a table `P[state][action]` as in Gymnasium's toy text.
 
         The table lists outcomes as (chance, next state, reward, terminated).
         """
         core = env.unwrapped
-        if hasattr(core, "maze"):
-            return core.maze.mdp()
+        if hasattr(core, "finite_mdp"):
+            return core.finite_mdp()
         if not hasattr(core, "P") or not hasattr(core.observation_space, "n"):
             name = core.spec.id if core.spec else type(core).__name__
             raise UserError(f"{name} has no table P of its transitions, so it cannot be planned. Use drl train.")
@@ -134,12 +138,15 @@ class FiniteMDP:
         terminal[next_states[ends & (chances > 0)]] = True
         going_on = ~ends & (chances > 0)
         terminal &= ~reachable(rows[going_on] // actions, next_states[going_on], np.asarray(start) > 0)
+        legal = np.bincount(rows, minlength=states * actions).reshape(states, actions) > 0
+        if hasattr(core, "action_mask"):  # Taxi's table lists moves that it masks
+            legal &= np.array([core.action_mask(first_state + state) for state in range(states)], bool)
         return cls.from_outcomes(
             rows,
             np.where(ends, states, next_states),
             chances,
             np.bincount(rows, chances * rewards, states * actions).reshape(states, actions),
-            np.bincount(rows, minlength=states * actions).reshape(states, actions) > 0,
+            legal,
             terminal,
             np.asarray(start, float),
         )

@@ -30,9 +30,12 @@ LONGEST_EPISODE_STEPS = 100_000_000
 # A function cannot be saved. Its runs carry a name with this prefix, which only tells them apart.
 FUNCTION_PREFIX = "function/"
 
+MAZE_SUFFIXES = (".txt", ".maze")
+
 _TOY_TEXT_ACTIONS = {
     "FrozenLakeEnv": ["left", "down", "right", "up"],
     "CliffWalkingEnv": ["up", "right", "down", "left"],
+    "BlackjackEnv": ["stick", "hit"],
     "TaxiEnv": ["south", "north", "east", "west", "pick up", "drop off"],
 }
 
@@ -43,12 +46,12 @@ class EnvSource(ABC):
     """Makes one kind of environment, singly for playing and in batches for training."""
 
     name: str
-    label: str  # for people: the name, or that of a maze's file
     options: dict[str, Any]
     spaces: Spaces
     max_episode_steps: int
     action_names: Sequence[str] = ()
     suggested_gamma: float | None = None
+    suggested_steps: int | None = None
     protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
     stack = 1  # frames in an observation
 
@@ -63,7 +66,7 @@ class EnvSource(ABC):
         """Which of a recipe's files suit it, best first: one for this environment, or for its observations."""
         if self.protocol:
             return ["atari"]
-        own_name = re.sub(r".*[:/]|-v\d+.*", "", self.name).lower()
+        own_name = "maze" if "layout" in self.options else re.sub(r".*[:/]|-v\d+.*", "", self.name).lower()
         return [self.spaces.kind] if self.spaces.kind == "image" else [own_name, self.spaces.kind]
 
 
@@ -83,12 +86,7 @@ def find_env(
         if found := _atari_game(name):
             return _AtariSource(*found, options, max_episode_steps)
         if name not in gym.registry and _is_maze_file(name):
-            # The layout becomes an option, so that a run and its policy never need the file again.
-            file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
-            options = {key: value for key, value in options.items() if key not in ("size", "seed")}
-            source = find_env("drl/Maze-v0", options | {"layout": read_layout(file)}, max_episode_steps)
-            source.label = file.name
-            return source
+            return _maze_source(name, options, max_episode_steps)
         return _GymSource(name, _registered(name, options), options, max_episode_steps)
     if isinstance(env, gym.Env) or not callable(env):
         raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")
@@ -104,7 +102,7 @@ def module_of(name: str) -> str | None:
 
 
 def _is_maze_file(name: str) -> bool:
-    return name.lower().endswith((".txt", ".maze")) or os.path.isfile(name)  # noqa: PTH113 (never raises)
+    return name.lower().endswith(MAZE_SUFFIXES) or os.path.isfile(name)  # noqa: PTH113 (never raises)
 
 
 def import_user_module(module: str) -> None:
@@ -125,7 +123,7 @@ class _AtariSource(EnvSource):
             )
         title = atari.playable_games()[game]
         self.name = f"ALE/{title}-v5" if protocol == "sticky" else f"{title}NoFrameskip-v4"
-        self.label, self.protocol, self.stack = self.name, protocol, atari.STACK
+        self.protocol, self.stack = protocol, atari.STACK
         self.max_episode_steps = limit or atari.MAX_EPISODE_STEPS
         self._game = game
         self._options: dict[str, Any] = {
@@ -150,9 +148,10 @@ class _GymSource(EnvSource):
         self._make, self.options = make, options
         with closing(make(None)) as probe:
             self.spaces = Spaces(probe.observation_space, probe.action_space)
-            self.name = self.label = name or _function_name(probe, make)
+            self.name = name or _function_name(probe, make)
             self.action_names = _action_names(probe, self.spaces)
             self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
+            self.suggested_steps = getattr(probe.unwrapped, "suggested_steps", None)
             self.max_episode_steps = limit or _own_limit(probe) or DEFAULT_MAX_EPISODE_STEPS
 
     def single(self) -> Env:
@@ -160,6 +159,15 @@ class _GymSource(EnvSource):
 
     def vector(self, num_envs: int, threads: int = 1) -> VectorEnv:
         return GymVector([self.single() for _ in range(num_envs)])
+
+
+def _maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSource:
+    """The layout becomes an option, so that a run and its policy never need the file again."""
+    file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+    if "layout" not in options:
+        options["layout"] = read_layout(file)
+    saved_name = file.name if file.name.lower().endswith(MAZE_SUFFIXES) else f"{file.name}.maze"
+    return _GymSource(saved_name, _registered("drl/Maze-v0", options), options, limit)
 
 
 def _atari_game(name: str) -> tuple[str, atari.Protocol] | None:
@@ -189,7 +197,7 @@ def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], En
         known = {key.lower(): key for key in [*atari.playable_games(), *gym.registry]}
         nearest = difflib.get_close_matches(env_id.lower(), known, 1)
         advice = f"Did you mean {known[nearest[0]]}?" if nearest else "For one of your own, write module:Id."
-        raise UserError(f"There is no environment called {env_id!r}. {advice}")
+        raise UserError(f"There is no environment or file called {env_id!r}. {advice}")
 
     def make(limit: int | None) -> Env:
         try:

@@ -71,14 +71,20 @@ class ConvEncoder(Encoder):
     `MLP(ConvEncoder((4, 84, 84)), [512])` is the paper's whole encoder.
     """
 
-    def __init__(self, shape: Sequence[int], channels: Sequence[int] = (32, 64, 64), scale: float = 1 / 255) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        channels: Sequence[int] = (32, 64, 64),
+        scale: float = 1 / 255,
+        centred: bool = False,
+    ) -> None:
         super().__init__()
         inputs, *sides = shape
         if min(sides) >= _NATURE_SMALLEST_SIDE:
             geometry = [(8, 4, 0), (4, 2, 0), (3, 1, 0)]  # kernel, stride, padding
         else:
             geometry = [(3, 1, 1), (3, 2, 1), (3, 2, 1)]
-        self.layers = nn.ModuleList([PixelConv(inputs, channels[0], *geometry[0], scale=scale)])
+        self.layers = nn.ModuleList([PixelConv(inputs, channels[0], *geometry[0], scale=scale, centred=centred)])
         for (before, after), layout in zip(pairwise(channels), geometry[1:], strict=True):
             self.layers.append(nn.Conv2d(before, after, *layout))
         for kernel, stride, padding in geometry:

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+# Without the background, little signal is left, and the biases' first few updates would swamp it.
+_CENTRED_GAIN = 4
+
 
 class Dense(nn.Linear):
     """A linear layer that reads integers as the binary vector with ones at those indices, without building it."""
@@ -22,17 +25,22 @@ class PixelConv(nn.Conv2d):
     With so few channels, a convolution spends more time moving pixels than multiplying them. At stride 4,
     each run of 4 bytes is therefore moved as one word and folded into the channels, and the weights are
     folded to match. The result and the stored weights are those of the ordinary convolution.
+
+    `centred` filters have a mean of zero. A plain background then adds nothing, and a small ball stands out.
     """
 
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, padding: int, scale: float) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, stride: int, padding: int, scale: float, centred: bool = False
+    ) -> None:
         super().__init__(inputs, outputs, kernel, stride, padding)
-        self.scale = scale
+        self.scale, self.centred = scale * (_CENTRED_GAIN if centred else 1), centred
         self._foldable = stride == 4 and kernel % 4 == 0 and padding == 0
 
     def forward(self, pixels: Tensor) -> Tensor:
         device = pixels.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        weight = self.weight * self.scale  # far fewer numbers to scale than the pixels
+        weight = self.weight - self.weight.mean((1, 2, 3), keepdim=True) if self.centred else self.weight
+        weight = weight * self.scale  # far fewer numbers to scale than the pixels
         if not self._foldable or pixels.dtype != torch.uint8 or pixels.shape[2] % 4 or pixels.shape[3] % 4:
             pixels = pixels.to(dtype, memory_format=torch.channels_last)
             return functional.conv2d(pixels, weight, self.bias, self.stride, self.padding)

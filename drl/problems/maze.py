@@ -29,11 +29,16 @@ class Maze:
         mine_reward: float = -100.0,
         charger_reward: float = 0.0,
         slip: float = 0.0,
+        **unknown: object,
     ) -> None:
-        numbers = (move_cost, exit_reward, mine_reward, charger_reward, slip)
-        if not all(isinstance(number, Real) and math.isfinite(number) for number in numbers) or not 0 <= slip <= 1:
-            raise UserError("A maze's costs and rewards must be finite numbers, and its slip from 0 to 1.")
-        self.cells, self.slip = cells, slip
+        numbers = {"move_cost": move_cost, "exit_reward": exit_reward, "mine_reward": mine_reward, "slip": slip}
+        numbers["charger_reward"] = charger_reward
+        for name in unknown:
+            raise UserError(f"A maze has no option {name!r}. It has {', '.join(numbers)}, observation, size and seed.")
+        for name, number in numbers.items():
+            if not isinstance(number, Real) or not math.isfinite(number) or (name == "slip" and not 0 <= slip <= 1):
+                raise UserError(f"{name} cannot be {number!r}: rewards are finite numbers, and slip is from 0 to 1.")
+        self.cells, self.move_cost, self.slip = cells, move_cost, slip
         (height, width), flat = cells.shape, cells.ravel()
         self.start = int(np.argmax(flat == START))
         self.walls = flat == WALL
@@ -67,3 +72,12 @@ class Maze:
         states, actions = self.legal.nonzero()
         connected = reachable(states + np.array(self.offsets)[actions], states, self.cells.ravel() == EXIT)
         return ~(connected | self.walls | self.terminal)
+
+    def leads_to_mine(self, policy: Array) -> bool:
+        """Whether the policy's route from the start, without slips, ends on a mine."""
+        state = self.start
+        for _ in range(self.cells.size):
+            if policy[state] < 0:
+                break
+            state += self.offsets[policy[state]]
+        return bool(self.cells.flat[state] == MINE)

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from drl.core.errors import UserError
+from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.problems import layouts
 from drl.problems.maze import ACTIONS, Maze
@@ -59,9 +60,10 @@ class MazeEnv(gym.Env[Any, int]):
             cells = layouts.generate_layout(size, seed or 0)
         self.maze = maze = Maze(cells, **rules)
         self.render_mode = render_mode
-        self.suggested_max_episode_steps = max(100, 10 * int(np.count_nonzero(~maze.walls)))
+        open_cells = int(np.count_nonzero(~maze.walls))
+        self.suggested_max_episode_steps = max(100, 10 * open_cells)
+        self.suggested_steps = min(max(500_000, 2 * open_cells**2), 50_000_000)  # for a tabular agent
         self.state = maze.start
-        self._blocked_reward = -float(rules.get("move_cost", 1.0))
         self._zoom = math.ceil(_SMALLEST_PICTURE_SIDE / min(cells.shape)) if observation == "picture" else 0
         self.action_space = spaces.Discrete(len(ACTIONS))  # type: ignore[assignment]
         self.observation_space = (
@@ -70,6 +72,9 @@ class MazeEnv(gym.Env[Any, int]):
         # Memory views give Python numbers, several times as fast as indexing an array does.
         self._masks = maze.legal.astype(np.int8)
         self._legal, self._rewards, self._terminal = maze.legal.data, maze.entry_rewards.data, maze.terminal.data
+
+    def finite_mdp(self) -> FiniteMDP:
+        return self.maze.mdp()
 
     def action_mask(self, state: int) -> Array:
         return self._masks[state].copy()
@@ -83,7 +88,7 @@ class MazeEnv(gym.Env[Any, int]):
         state, maze = self.state, self.maze
         if not 0 <= action < len(ACTIONS):
             raise ValueError(f"a maze's actions are 0 to {len(ACTIONS) - 1}, not {action}")
-        reward = self._blocked_reward
+        reward = -1.0 * maze.move_cost
         if self._legal[state, action]:
             if maze.slip and self.np_random.random() < maze.slip:
                 (moves,) = maze.legal[state].nonzero()
@@ -120,6 +125,10 @@ class RobotMazeEnv(MazeEnv):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(layouts.ROBOT, **{"move_cost": 10, "exit_reward": 100, "charger_reward": 10, **options})
+
+
+def maze_of(env: gym.Env[Any, Any]) -> Maze | None:
+    return env.unwrapped.maze if isinstance(env.unwrapped, MazeEnv) else None
 
 
 def _enlarge(image: Array, zoom: int) -> Array:

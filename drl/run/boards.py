@@ -9,6 +9,7 @@ import numpy as np
 from drl.core.records import Array
 from drl.envs import EnvSource
 from drl.envs.gym import Env
+from drl.problems.maze_env import maze_of
 
 ARROWS = {"left": "<", "right": ">", "up": "^", "down": "v"}
 MOST_PRINTED_STATES = 10_000
@@ -33,21 +34,21 @@ class Board:
         row, column = divmod(state, self.letters.shape[1])
         return f"row {row + 1}, column {column + 1}"
 
-    def text(self, values: Array, policy: Array | None) -> str:
+    def text(self, values: Array, policy: Array | None, labels: Sequence[object] | None = None) -> str:
         """Values, and beneath them arrows. Where there is no action, a cell shows its letter."""
         if len(values) > MOST_PRINTED_STATES:
             return f"{len(values):,} states are too many to print. Use --plot or --json."
         numbers = ["#" if wall else _number(value) for value, wall in zip(values.tolist(), self.walls, strict=True)]
         actions = [-1] * len(numbers) if policy is None else policy.tolist()
-        names = [self.action_names[action] if action >= 0 else "" for action in actions]
+        names = [self.action_names[action] if action >= 0 else "" for action in np.where(self.walls, -1, actions)]
         if not self.is_grid:
-            rows = [[str(state), number, name] for state, (number, name) in enumerate(zip(numbers, names, strict=True))]
+            rows = [list(map(str, row)) for row in zip(labels or range(len(numbers)), numbers, names, strict=True)]
             return _aligned([["state", "value", "" if policy is None else "action"], *rows])
         marks = [ARROWS.get(name, chr(letter)) for name, letter in zip(names, self.letters.ravel(), strict=True)]
         grids = [numbers] if policy is None else [numbers, marks]
         return "\n\n".join(_aligned(np.reshape(cells, self.letters.shape).tolist()) for cells in grids)
 
-    def q_table(self, q_values: Array, legal: Array) -> str:
+    def q_table(self, q_values: Array, legal: Array, labels: Sequence[object] | None = None) -> str:
         """A row for each state in which there is something to choose."""
         states = np.flatnonzero(legal.any(axis=1))
         if len(states) > MOST_PRINTED_STATES:
@@ -56,18 +57,19 @@ class Board:
         for state in states:
             values = np.where(legal[state], q_values[state], -np.inf)
             cells = ["x" if value == -np.inf else _number(value) for value in values.tolist()]
-            rows.append([str(state), *cells, self.action_names[int(values.argmax())]])
+            rows.append([str(labels[int(state)] if labels else state), *cells, self.action_names[int(values.argmax())]])
         return _aligned(rows) + ("" if legal[states].all() else "\nx: an illegal move")
 
 
 def board_of(env: Env, source: EnvSource) -> Board:
     core = env.unwrapped
-    if hasattr(core, "maze"):
-        letters = core.maze.cells
+    if maze := maze_of(env):
+        letters = maze.cells
     elif sorted(source.action_names) == sorted(ARROWS) and hasattr(core, "desc"):  # FrozenLake
         letters = core.desc.view(np.uint8)
     elif sorted(source.action_names) == sorted(ARROWS) and hasattr(core, "shape"):  # CliffWalking
         letters = np.full(core.shape, ord("."), np.uint8)
+        letters[-1], letters[-1, 0], letters[-1, -1] = b"#SG"  # like a wall, the cliff is never stood on
     else:
         letters = np.full(math.prod(source.spaces.discrete_sizes), ord("."), np.uint8)
     return Board(letters, source.action_names)

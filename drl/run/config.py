@@ -34,6 +34,7 @@ class Model(Section):
     channels: Annotated[
         list[Annotated[Positive, Field(le=1024)]], BeforeValidator(listed), Field(min_length=3, max_length=3)
     ] = [32, 64, 64]
+    centre_filters: bool = False
     dueling: bool = False
     layer_norm: bool = False
     init: Literal["torch", "he"] = "torch"
@@ -168,7 +169,9 @@ class Config(Section):
         ours, theirs = dotted(self.model_dump()), dotted(other.model_dump())
         keys = [key for key in ours | theirs if key.partition(".")[0] not in FREE_TO_CHANGE]
         changed = [key for key in keys if ours.get(key) != theirs.get(key)]
-        return [f"{key} is {_brief(ours.get(key))}, not {_brief(theirs.get(key))}" for key in changed]
+        if "env_options.layout" in changed:
+            return ["maze is laid out differently"]
+        return [f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in changed]
 
 
 class DQNConfig(Config):
@@ -211,11 +214,6 @@ CONFIGS: dict[str, type[Config]] = {
 
 # These say how long a run goes on, where, and how it is watched. A run that continues may change them.
 FREE_TO_CHANGE = ("steps", "goal", "device", "machine", "eval", "checkpoint", "log", "recipe", "description")
-
-
-def _brief(value: Any) -> str:
-    text = " ".join(str(value).split())
-    return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -84,7 +84,7 @@ class Evaluator:
                 _choose_actions(policy, playing)
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
-        return Evaluation(source.label, source.protocol, returns, lengths, sum(episode.capped for episode in played))
+        return Evaluation(source.name, source.protocol, returns, lengths, sum(episode.capped for episode in played))
 
     def close(self) -> None:
         for env in self._envs:

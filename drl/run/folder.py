@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from drl.core.errors import UserError
-from drl.envs.source import module_of
+from drl.envs.source import MAZE_SUFFIXES, module_of
 from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate
@@ -37,9 +37,9 @@ class Run:
         return str(self.path)
 
 
-def default_path(config: Config, env_label: str) -> Path:
-    env_label = re.sub(r"\.(txt|maze)$", "", env_label)
-    name = re.sub(r"[^\w.-]+", "-", f"{config.recipe}-{env_label}-{config.seed}")  # valid on Windows too
+def default_path(config: Config) -> Path:
+    env = Path(config.env).stem if config.env.lower().endswith(MAZE_SUFFIXES) else config.env
+    name = re.sub(r"[^\w.-]+", "-", f"{config.recipe}-{env}-{config.seed}")  # valid on Windows too
     return Path("checkpoints") / name
 
 

@@ -25,7 +25,7 @@ def build_network(config: Config, spaces: Spaces, bfloat16: bool = False) -> net
 def _deep_network(config: DQNConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetwork:
     model, kind = config.model, config.network
     encoder = (
-        nets.ConvEncoder(spaces.shape, model.channels, spaces.scale)
+        nets.ConvEncoder(spaces.shape, model.channels, spaces.scale, model.centre_filters)
         if kind == "cnn"
         else build_features(config, spaces)
     )
@@ -34,7 +34,9 @@ def _deep_network(config: DQNConfig, spaces: Spaces, bfloat16: bool) -> nets.QNe
     if model.init == "he":
         nets.he_initialise(encoder)
     head_scale = 0.0 if kind == "tabular" else 0.1 if model.init == "he" else 1.0
-    options = {"dueling": model.dueling, "bias": kind != "tabular", "bfloat16": bfloat16}
+    # Over one-hot states or grids a bias adds nothing, but would drag the values of unvisited states about.
+    bias = not isinstance(encoder, nets.OneHot | nets.Grids)
+    options = {"dueling": model.dueling, "bias": bias, "bfloat16": bfloat16}
     return nets.QNetwork(encoder, spaces.num_actions, head_scale=head_scale, **options)
 
 

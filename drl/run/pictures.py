@@ -23,6 +23,7 @@ def draw_values(board: Board, values: Array, policy: Array | None, title: str, p
     """Walls are black, and cells without a value are grey. States with no grid are laid out in rows."""
     across = math.ceil(math.sqrt(len(values)))
     height, width = board.letters.shape if board.is_grid else (math.ceil(len(values) / across), across)
+    values = np.where(board.walls, np.nan, values)
     grid = np.append(values, np.full(height * width - len(values), np.nan)).reshape(height, width)
     figure = Figure(figsize=(8, min(8.0, max(2.5, 6.4 * height / width + 0.9))), layout="constrained")
     axes = figure.subplots()

@@ -88,7 +88,7 @@ class Policy:
 
     def require_fit(self, source: EnvSource) -> None:
         if not self.spaces.matches(source.spaces):
-            raise UserError(f"The policy is for {self.spaces}, but {source.label} has {source.spaces}.")
+            raise UserError(f"The policy is for {self.spaces}, but {source.name} has {source.spaces}.")
 
     def to_tree(self) -> State:
         return {

@@ -30,7 +30,7 @@ class Request:
         if "format" in written and written.get("env") != self.source.name and not callable(env):
             raise UserError(
                 f"{recipe} holds settings that were resolved for {written.get('env')}, such as its step limit. "
-                f"For {self.source.label}, start from the recipe {written.get('recipe', 'dqn')}."
+                f"For {self.source.name}, start from the recipe {written.get('recipe', 'dqn')}."
             )
         self.out = early.get("out")
         if not isinstance(self.out, str | os.PathLike | None):
@@ -49,6 +49,8 @@ class Request:
             written.pop(key, None)
         settings = merge(written, *self._changes)
         settings.pop("out", None)
+        if settings.get("steps") == "auto" and source.suggested_steps:
+            settings["steps"] = source.suggested_steps
 
         protocol = source.protocol or "none"
         if settings.get("protocol", protocol) != protocol:
@@ -76,7 +78,7 @@ def _network_and_features(settings: Settings, source: EnvSource, is_dqn: bool) -
     if not isinstance(features, dict):
         raise UserError("features is a section. To choose the kind, write features.kind=KIND.")
     if not is_dqn and spaces.kind == "image":
-        raise UserError(f"Classic agents need numbered states or vectors, and {source.label} gives images. Use dqn.")
+        raise UserError(f"Classic agents need numbered states or vectors, and {source.name} gives images. Use dqn.")
     kind = features.get("kind", "auto")
     if kind == "auto":
         one_hot = spaces.kind == "discrete" or (spaces.discrete_sizes and (network == "tabular" or not is_dqn))
@@ -102,7 +104,7 @@ def saved_source(
     source = _find_source(env, {}, imports)
     same_kind = source.protocol is not None and config.protocol != "none"
     if same_kind or source.name.rpartition(":")[2] == config.env.rpartition(":")[2]:
-        return _find_source(env, config.model_dump(), imports)
+        return _find_source(env, merge(config.model_dump(), {"env_options": source.options}), imports)
     return source
 
 

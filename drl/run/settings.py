@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from functools import reduce
@@ -33,7 +34,8 @@ def _split_assignment(assignment: str) -> tuple[str, Any]:
         # Python's False, left as text, would reach an environment as a true value.
         return key, tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]
     except tomllib.TOMLDecodeError:
-        return key, text  # a shell has usually removed the quotes from a word
+        # TOML has no ".5", and a shell has usually removed the quotes from a word.
+        return key, float(text) if re.fullmatch(r"-?\.\d+|-?\d+\.", text) else text
 
 
 def merge(*layers: Mapping[str, Any]) -> Settings:

@@ -1,6 +1,7 @@
 """`drl show`: what an agent has learned, as a table or a picture."""
 
 import copy
+import math
 import os
 from collections.abc import Collection
 from contextlib import closing
@@ -11,11 +12,13 @@ import numpy as np
 
 from drl.core.errors import UserError
 from drl.core.mdp import FiniteMDP
-from drl.envs import EnvFunction, EnvSource
+from drl.core.records import Array
+from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.problems.bicycle import BicycleEnv
+from drl.problems.maze_env import maze_of
 from drl.run.assembly import build_trainer
-from drl.run.boards import board_of
+from drl.run.boards import MOST_PRINTED_STATES, board_of
 from drl.run.events import read_curve
 from drl.run.folder import RunFolder
 from drl.run.policy import Policy
@@ -38,19 +41,17 @@ def show(
     policy.require_fit(source)
     if source.name == "drl/Bicycle-v0" and not isinstance(run, Policy):
         return _show_bicycle(RunFolder(run), policy, source, plot)
-    if source.spaces.kind != "discrete":
-        raise UserError(f"Only numbered states have a table, and {source.label} has {source.spaces}.")
-
-    states = np.arange(source.spaces.discrete_sizes[0])
-    batches = np.array_split(states[:, None], len(states) // _STATES_AT_ONCE + 1)
+    if not source.spaces.discrete_sizes:
+        raise UserError(f"Only discrete states have a table, and {source.name} has {source.spaces}.")
+    labels, encoded = _all_states(source.spaces)
+    batches = np.array_split(encoded, len(encoded) // _STATES_AT_ONCE + 1)
     outputs = np.concatenate([policy.outputs(batch) for batch in batches])
     with closing(source.single()) as instance:
-        board, core = board_of(instance, source), instance.unwrapped
-        legal = np.ones((len(states), source.spaces.num_actions), bool)
-        if hasattr(core, "P") or hasattr(core, "maze"):
+        board, legal = board_of(instance, source), np.ones((len(encoded), source.spaces.num_actions), bool)
+        if labels is None and (maze_of(instance) or hasattr(instance.unwrapped, "P")):
             legal = FiniteMDP.from_env(instance).legal
-        if hasattr(core, "action_mask") and not hasattr(core, "maze"):  # Taxi's table lists moves that it masks
-            legal = legal & np.array([core.action_mask(state) for state in states], bool)
+        elif labels is not None:  # many combinations never occur, and still hold their initial values
+            legal &= outputs.any(axis=1, keepdims=True)
 
     playable, actions = legal.any(axis=1), None
     if not policy.config.predicts:
@@ -60,8 +61,22 @@ def show(
     if plot is not None:
         from drl.run.pictures import draw_values
 
-        draw_values(board, values, actions, f"Values learned by {policy.config.recipe} on {source.label}", plot)
-    return board.text(values, None) if policy.config.predicts else board.q_table(outputs, legal)
+        draw_values(board, values, actions, f"Values learned by {policy.config.recipe} on {source.name}", plot)
+    return board.text(values, None, labels) if policy.config.predicts else board.q_table(outputs, legal, labels)
+
+
+def _all_states(spaces: Spaces) -> tuple[list[tuple[int, ...]] | None, Array]:
+    """Labels, unless the states are simply numbered, and every observation encoded."""
+    sizes = spaces.discrete_sizes
+    if spaces.kind == "discrete":
+        return None, np.arange(sizes[0])[:, None]
+    if math.prod(sizes) > MOST_PRINTED_STATES:
+        raise UserError(
+            f"{math.prod(sizes):,} combinations are too many to show. The limit is {MOST_PRINTED_STATES:,}."
+        )
+    combinations = list(np.ndindex(*sizes))
+    parts = [digits[:, None] == np.arange(size) for digits, size in zip(np.transpose(combinations), sizes, strict=True)]
+    return combinations, np.hstack(parts).astype(np.float32)
 
 
 def _show_bicycle(folder: RunFolder, policy: Policy, source: EnvSource, plot: str | os.PathLike[str] | None) -> str:

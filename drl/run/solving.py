@@ -13,8 +13,9 @@ from drl import planning
 from drl.core.errors import UserError
 from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
-from drl.envs import EnvFunction, EnvSource, find_env
+from drl.envs import EnvFunction, find_env
 from drl.envs.source import import_user_module
+from drl.problems.maze_env import maze_of
 from drl.run.boards import Board, board_of
 from drl.run.settings import from_assignments, merge
 
@@ -34,6 +35,7 @@ class Plan:
     start_value: float
     unreachable: Array  # the states that cannot reach an exit
     board: Board
+    prefers_mine: bool
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -52,6 +54,10 @@ class Plan:
             named = "; ".join(self.board.place(state) for state in self.unreachable[:_MOST_NAMED_CELLS])
             more = f"; and {count - _MOST_NAMED_CELLS:,} more" if count > _MOST_NAMED_CELLS else ""
             lines.append(f"No exit can be reached from {named}{more}.")
+        if self.prefers_mine:
+            lines.append("A mine costs less than the walk to an exit. To avoid it, lower env_options.mine_reward.")
+        if math.isnan(self.start_value):
+            lines.append("A gamma below 1 gives every state a value.")
         return "\n".join(lines)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -81,27 +87,20 @@ def solve(
     source = find_env(env, settings["env_options"])
     gamma = (source.suggested_gamma or 1.0) if gamma is None else gamma
     with closing(source.single()) as instance:
-        mdp, board, maze = (
-            FiniteMDP.from_env(instance),
-            board_of(instance, source),
-            getattr(instance.unwrapped, "maze", None),
-        )
+        mdp, board, maze = FiniteMDP.from_env(instance), board_of(instance, source), maze_of(instance)
     solution = METHODS[method](mdp, gamma)
     # In a task that never ends, having no exit is no news, unless it leaves the values undefined.
     stuck = maze.cut_off() if maze else solution.trapped & (gamma == 1 or not solution.trapped.all())
-    values = np.where(board.walls, np.nan, solution.values) + 0.0  # adding zero turns -0.0 into 0.0
+    values = np.where(board.walls if maze else False, np.nan, solution.values) + 0.0  # adding zero turns -0.0 into 0.0
+    prefers_mine = maze is not None and not stuck[maze.start] and maze.leads_to_mine(solution.policy)
     return Plan(
-        source.label, gamma, values, solution.q_values, solution.policy, solution.start_value, stuck.nonzero()[0], board
+        source.name,
+        gamma,
+        values,
+        solution.q_values,
+        solution.policy,
+        solution.start_value,
+        stuck.nonzero()[0],
+        board,
+        prefers_mine,
     )
-
-
-def require_trainable_maze(source: EnvSource, gamma: float) -> None:
-    """Refuses a maze in which no agent could ever learn the right values."""
-    with closing(source.single()) as env:
-        maze = getattr(env.unwrapped, "maze", None)
-    if maze is None:
-        return
-    if maze.cut_off()[maze.start]:
-        raise UserError(f"In {source.label} no route leads from the start to an exit. drl solve shows the cells.")
-    if gamma == 1 and (maze.entry_rewards[~(maze.walls | maze.terminal)] > 0).any():
-        planning.value_iteration(maze.mdp(), gamma)  # refuses a cycle with positive reward

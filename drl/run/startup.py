@@ -7,6 +7,8 @@ import torch
 from drl.core.errors import UserError
 from drl.core.records import State
 from drl.envs import EnvSource, Spaces
+from drl.planning import value_iteration
+from drl.problems.maze_env import maze_of
 from drl.run import machine
 from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
@@ -18,9 +20,10 @@ from drl.run.monitor import Monitor
 from drl.run.policy import Policy
 from drl.run.progress import ProgressDisplay
 from drl.run.settings import validate
-from drl.run.solving import require_trainable_maze
 from drl.run.trainer import Loop
 from drl.run.training import Record, Training
+
+_MOST_CELLS_PLANNED_UNASKED = 10_000
 
 
 def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quiet: bool = False) -> Run:
@@ -40,13 +43,14 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
             display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on, give {further}.")
             return folder.result(config, record.summary())
 
-        if source.name in ("drl/Maze-v0", "drl/RobotMaze-v0"):
-            require_trainable_maze(source, config.gamma)
+        best_value = _plan_maze(config, source)
         followed = Policy.from_tree(saved["followed"]) if saved and saved["followed"] else None
         trainer = build_trainer(config, source, cores, followed)
         loop = stack.enter_context(closing(trainer.loop))
         folder.require_disk(trainer.checkpoint_bytes)
         _announce(config, source, trainer.device, display)
+        if best_value is not None:
+            display.say(f"Planning gives the start a value of {best_value:.6g}.")
         if saved:
             _restore(loop, saved, display)
 
@@ -73,15 +77,33 @@ def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoint
         raise UserError(f"The checkpoint in {folder.path} has other settings: {differences[0]}. Change it back.")
     if not (spaces := Spaces.from_json(saved["spaces"])).matches(source.spaces):
         raise UserError(
-            f"The run in {folder.path} is for {spaces}, but {source.label} now has {source.spaces}. Use another --out."
+            f"The run in {folder.path} is for {spaces}, but {source.name} now has {source.spaces}. Use another --out."
         )
     return saved
+
+
+def _plan_maze(config: Config, source: EnvSource) -> float | None:
+    """Refuses a maze in which no agent could learn the way. Returns the start's best value, if that is quick."""
+    if source.protocol:
+        return None
+    with closing(source.single()) as env:
+        maze = maze_of(env)
+    if maze is None:
+        return None
+    if maze.cut_off()[maze.start]:
+        raise UserError(f"In {source.name} no route leads from the start to an exit. drl solve shows the cells.")
+    if config.gamma == 1 and maze.move_cost <= 0 and not config.predicts:
+        raise UserError("With free moves and gamma 1, walking in circles is as good as leaving. Add --gamma 0.99.")
+    may_cycle = config.gamma == 1 and (maze.entry_rewards[~(maze.walls | maze.terminal)] > 0).any()
+    if may_cycle or maze.cells.size <= _MOST_CELLS_PLANNED_UNASKED:
+        return value_iteration(maze.mdp(), config.gamma).start_value  # refuses a cycle with positive reward
+    return None
 
 
 def _announce(config: Config, source: EnvSource, device: torch.device, display: ProgressDisplay) -> None:
     protocol = f" ({source.protocol} protocol)" if source.protocol else ""
     display.say(
-        f"Training {config.recipe} on {source.label}{protocol}: {config.network} network, {device.type}, "
+        f"Training {config.recipe} on {source.name}{protocol}: {config.network} network, {device.type}, "
         f"gamma {config.gamma:g}, episodes cut at {config.max_episode_steps:,} steps."
     )
     if isinstance(config, DQNConfig) and config.dqn.warmup_steps >= config.steps:

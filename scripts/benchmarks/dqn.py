@@ -1,0 +1,190 @@
+"""DQN beside Stable-Baselines3, and beside the emulator's own limit."""
+
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchmarks.processes import command_seconds, in_new_process
+
+PONG = "PongNoFrameskip-v4"
+WARMUP_STEPS = 1000
+CAPACITY = 100_000  # Stable-Baselines3 would need 56 GB for a million
+
+
+@dataclass(frozen=True)
+class Work:
+    env: str
+    num_envs: int
+    batch_size: int
+    update_every_steps: int
+    steps: dict[str, tuple[int, int]]  # timed on each device: by drl, and by its peer
+
+    def untimed_steps(self, device: str) -> int:
+        """The warm-up, and then long enough for graphs to be captured and caches filled."""
+        return WARMUP_STEPS + (4000 if device == "cuda" else 200)
+
+
+WORKS = {
+    "A": Work(PONG, 1, 32, 4, {"cpu": (3000, 2000), "cuda": (12_000, 3000)}),
+    "B": Work(PONG, 16, 32, 4, {"cpu": (4000, 2400), "cuda": (120_000, 6000)}),
+    "C": Work(PONG, 64, 128, 16, {"cuda": (300_000, 0)}),
+    "cartpole": Work("CartPole-v1", 8, 64, 4, {"cpu": (40_000, 16_000)}),
+}
+WORKS["cartpole-1"] = replace(WORKS["cartpole"], num_envs=1, steps={"cpu": (20_000, 10_000)})
+
+
+def drl_speed(work: Work, device: str) -> float:
+    """Steps per second of `drl.train`, with its logging and its last checkpoint, but not its last evaluation."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    import drl
+
+    untimed = work.untimed_steps(device)
+    settings = {
+        "dqn.batch_size": work.batch_size,
+        "dqn.update_every_steps": work.update_every_steps,
+        "dqn.warmup_steps": WARMUP_STEPS,
+        "replay.capacity": CAPACITY,
+        "eval.every_steps": 0,
+        "eval.episodes": 1,
+        "log.every_steps": untimed,
+        # Stable-Baselines3 has none of these. On Atari they are off already.
+        "dqn.double": False,
+        "dqn.n_step": 1,
+        "model.layer_norm": False,
+    }
+    steps = untimed + work.steps[device][0]
+    with tempfile.TemporaryDirectory() as out:
+        run = drl.train(
+            "dqn", work.env, steps=steps, num_envs=work.num_envs, device=device, out=out, set=settings, quiet=True
+        )
+        ended = time.time() - json.loads(Path(out, "summary.json").read_text())["evaluation_seconds"]
+        start = next(log for log in EventAccumulator(out).Reload().Scalars("train/epsilon") if log.step >= untimed)
+    return (run.steps - start.step) / (ended - start.wall_time)
+
+
+def sb3_speed(work: Work, device: str, alternative: bool) -> float:
+    """`alternative` tries the other sensible set-up: subprocesses for Atari, and one thread for CartPole."""
+    import ale_py
+    import torch
+    from stable_baselines3 import DQN
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
+
+    if work.env == PONG:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        vector = SubprocVecEnv if alternative else None
+        envs = VecFrameStack(make_atari_env(f"ale_py:{PONG}", work.num_envs, vec_env_cls=vector), 4)
+        policy = {"policy": "CnnPolicy"}
+    else:
+        envs = make_vec_env(work.env, work.num_envs)
+        policy = {"policy": "MlpPolicy", "policy_kwargs": {"net_arch": [128, 128]}}
+        if alternative:
+            torch.set_num_threads(1)
+
+    untimed, timed = work.untimed_steps(device), work.steps[device][1]
+    with tempfile.TemporaryDirectory() as out:
+        model = DQN(
+            env=envs,
+            buffer_size=CAPACITY,
+            learning_starts=WARMUP_STEPS,
+            batch_size=work.batch_size,
+            train_freq=max(1, work.update_every_steps // work.num_envs),
+            gradient_steps=max(1, work.num_envs // work.update_every_steps),
+            target_update_interval=1000,
+            tensorboard_log=out,
+            device=device,
+            **policy,
+        )
+        model.learn(untimed)
+        first_step, began = model.num_timesteps, time.perf_counter()
+        model.learn(timed, reset_num_timesteps=False)
+        model.save(Path(out, "model"))
+        speed = (model.num_timesteps - first_step) / (time.perf_counter() - began)
+    envs.close()
+    return speed
+
+
+def emulator_speed(num_envs: int) -> float:
+    """The limit: every core emulating, in two groups so that none waits, with no network."""
+    import numpy as np
+
+    from drl.envs import AtariVector
+    from drl.run.machine import usable_cores
+
+    size, threads = num_envs // 2, max(1, usable_cores() // 2)
+    groups = [AtariVector("pong", size, protocol="classic", threads=threads) for _ in range(2)]
+    actions = np.random.default_rng(0).integers(6, size=(600, size))
+    for group in groups:
+        group.reset(range(size))
+        group.send(actions[0])
+    began = time.perf_counter()
+    for row in actions:
+        for group in groups:
+            group.recv()
+            group.send(row)
+    return 2 * actions.size / (time.perf_counter() - began)
+
+
+def compare(work: Work, device: str) -> str:
+    ours = in_new_process(drl_speed, work, device)
+    if not work.steps[device][1]:
+        limit = in_new_process(emulator_speed, work.num_envs)
+        return f"{ours:,.0f} steps/s, {ours / limit:.0%} of the emulator's {limit:,.0f}"
+    setups = [False] if work.env == PONG and work.num_envs == 1 else [False, True]
+    theirs = max(in_new_process(sb3_speed, work, device, alternative) for alternative in setups)
+    return f"{ours:,.0f} steps/s, {ours / theirs:.2f}× Stable-Baselines3's {theirs:,.0f}"
+
+
+def pong_to_18(device: str) -> str:
+    results, seconds = [], []
+    for seed in range(3):
+        with tempfile.TemporaryDirectory() as out:
+            whole = command_seconds("train", "pong", "--seed", str(seed), "--device", device, "--out", out, "--quiet")
+            summary = json.loads(Path(out, "summary.json").read_text())
+        seconds.append(summary["seconds"] - summary["evaluation_seconds"])
+        results.append(
+            f"seed {seed}: {summary['score']:.1f} after {summary['steps']:,} steps, "
+            f"{seconds[-1]:.0f} s of training, {whole:.0f} s in all"
+        )
+    return f"median {statistics.median(seconds):.0f} s of training ({'; '.join(results)})"
+
+
+def full_replay() -> str:
+    """Fills a million steps from a recording of random play, and saves them."""
+    import numpy as np
+    import psutil
+    import torch
+
+    from drl.envs import AtariVector
+    from drl.memory import Replay
+    from drl.run.checkpoint import Checkpoints
+    from drl.run.machine import usable_cores
+
+    envs = AtariVector("seaquest", 16, threads=usable_cores())
+    envs.reset(range(16))
+    recording = [envs.step(row) for row in np.random.default_rng(0).integers(18, size=(500, 16))]
+    before = psutil.Process().memory_info().rss
+    replay = Replay(1_000_000, envs.frame_shape, torch.uint8, 18, num_envs=16, stack=4)
+    for turn in range(replay.capacity // 16):
+        replay.add(recording[turn % len(recording)])
+    held = psutil.Process().memory_info().rss - before
+    with tempfile.TemporaryDirectory() as out:
+        began = time.perf_counter()
+        Checkpoints(Path(out), usable_cores()).save(replay.state_dict())
+        seconds, on_disk = time.perf_counter() - began, sum(path.stat().st_size for path in Path(out).iterdir())
+    return f"{held / 1e9:.2f} GB in memory; saved whole in {seconds:.1f} s, to {on_disk / 1e9:.2f} GB"
+
+
+def cartpole_seeds() -> str:
+    import drl
+
+    results = []
+    for seed in range(5):
+        with tempfile.TemporaryDirectory() as out:
+            run = drl.train("dqn", "CartPole-v1", seed=seed, out=out, quiet=True)
+            results.append(f"{drl.evaluate(run, episodes=100).mean:.1f} in {run.seconds:.0f} s")
+    return ", ".join(results)
