@@ -45,7 +45,7 @@ class StandInGraph(TorchDispatchMode):
         return result
 
     @contextmanager
-    def capturing(self):
+    def capturing(self, stream):
         with self:
             yield
         for tensor, before in reversed(self.overwritten):

@@ -129,7 +129,7 @@ def test_stored_runs_of_every_format_open_whole(version, name, capsys):
     shutil.copytree(stored / name, "run")
     policy = drl.load("run")
     expected = json.loads((stored / "values.json").read_text())[name]
-    observation = drl.make_env(policy.config.env).reset(seed=0)[0]
+    observation = drl.make_env(policy.config.env, **policy.config.env_options).reset(seed=0)[0]
     assert policy.value(observation) == pytest.approx(expected, abs=1e-4)
     assert drl.load("run/best.safetensors").score is not None
 
