@@ -1,14 +1,11 @@
 """From what a user calls an environment, to the means of making it."""
 
 import difflib
-import json
 import os
 import re
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +13,7 @@ import gymnasium as gym
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
 from drl.core.errors import UserError
-from drl.envs import atari
+from drl.envs import atari, names
 from drl.envs.gym import Env, GymVector
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
@@ -27,19 +24,12 @@ EnvFunction: TypeAlias = Callable[[], Env]
 DEFAULT_MAX_EPISODE_STEPS = 10_000  # for environments that register no limit of their own
 LONGEST_EPISODE_STEPS = 100_000_000
 
-# A function cannot be saved. Its runs carry a name with this prefix, which only tells them apart.
-FUNCTION_PREFIX = "function/"
-
-MAZE_SUFFIXES = (".txt", ".maze")
-
 _TOY_TEXT_ACTIONS = {
     "FrozenLakeEnv": ["left", "down", "right", "up"],
     "CliffWalkingEnv": ["up", "right", "down", "left"],
     "BlackjackEnv": ["stick", "hit"],
     "TaxiEnv": ["south", "north", "east", "west", "pick up", "drop off"],
 }
-
-_ATARI_ID = re.compile(r"(ale_py:)?(ale/)?(?P<game>.+?)(?P<variant>noframeskip|deterministic)?(-v(?P<version>[045]))?")
 
 
 class EnvSource(ABC):
@@ -83,9 +73,9 @@ def find_env(
         raise UserError("max_episode_steps is a setting of its own. Move it out of env_options.")
     if isinstance(env, str | os.PathLike):
         name = os.fspath(env).strip()
-        if found := _atari_game(name):
+        if found := names.atari_game(name):
             return _AtariSource(*found, options, max_episode_steps)
-        if name not in gym.registry and _is_maze_file(name):
+        if name not in gym.registry and names.is_maze_file(name):
             return _maze_source(name, options, max_episode_steps)
         return _GymSource(name, _registered(name, options), options, max_episode_steps)
     if isinstance(env, gym.Env) or not callable(env):
@@ -93,23 +83,6 @@ def find_env(
     if options:
         raise UserError("env_options go with an id. Give a function its arguments yourself.")
     return _GymSource(None, lambda limit: _limited(env(), limit), options, max_episode_steps)
-
-
-def module_of(name: str) -> str | None:
-    """The user's module that `find_env` would import for this id."""
-    module, colon, _ = name.strip().rpartition(":")
-    return module if colon and module != "ale_py" and not _is_maze_file(name) else None
-
-
-def _is_maze_file(name: str) -> bool:
-    return name.lower().endswith(MAZE_SUFFIXES) or os.path.isfile(name)  # noqa: PTH113 (never raises)
-
-
-def import_user_module(module: str) -> None:
-    try:
-        import_module(module)
-    except (ModuleNotFoundError, TypeError, ValueError) as error:
-        raise UserError(f"Cannot import {module!r}: {error}. Install it, or run from its folder.") from error
 
 
 class _AtariSource(EnvSource):
@@ -148,7 +121,7 @@ class _GymSource(EnvSource):
         self._make, self.options = make, options
         with closing(make(None)) as probe:
             self.spaces = Spaces(probe.observation_space, probe.action_space)
-            self.name = name or _function_name(probe, make)
+            self.name = name or names.function_name(probe, make)
             self.action_names = _action_names(probe, self.spaces)
             self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
             self.suggested_steps = getattr(probe.unwrapped, "suggested_steps", None)
@@ -166,32 +139,15 @@ def _maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSo
     file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
     if "layout" not in options:
         options["layout"] = read_layout(file)
-    saved_name = file.name if file.name.lower().endswith(MAZE_SUFFIXES) else f"{file.name}.maze"
+    saved_name = file.name if file.name.lower().endswith(names.MAZE_SUFFIXES) else f"{file.name}.maze"
     return _GymSource(saved_name, _registered("drl/Maze-v0", options), options, limit)
 
 
-def _atari_game(name: str) -> tuple[str, atari.Protocol] | None:
-    match = _ATARI_ID.fullmatch(name.lower())
-    if match is None:
-        return None
-    spelling = re.sub(r"[-_ *'.]", "", match["game"])
-    game = next((rom for rom in atari.playable_games() if rom.replace("_", "") == spelling), None)
-    if game is None:
-        return None
-    others = [spec.id for spec in gym.registry.values() if "ale_py" not in str(spec.entry_point)]
-    if name in others:
-        return None
-    if namesakes := [other for other in others if other.lower().rpartition("-v")[0] == name.lower()]:
-        raise UserError(f"{name!r} could be {namesakes[0]} or ALE/{atari.playable_games()[game]}-v5. Use the full id.")
-    classic = match["version"] == "4" or (match["version"] is None and match["variant"] is not None)
-    return game, "classic" if classic else "sticky"
-
-
 def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], Env]:
-    if name.startswith(FUNCTION_PREFIX):
+    if name.startswith(names.FUNCTION_PREFIX):
         raise UserError("This run's environment came from a Python function. Pass it again from Python, as env=.")
-    if (module := module_of(name)) is not None:
-        import_user_module(module)
+    if (module := names.module_of(name)) is not None:
+        names.import_user_module(module)
     env_id = name.rpartition(":")[2]
     if env_id not in gym.registry:
         known = {key.lower(): key for key in [*atari.playable_games(), *gym.registry]}
@@ -232,18 +188,3 @@ def _own_limit(env: Env) -> int | None:
 def _action_names(env: Env, spaces: Spaces) -> Sequence[str]:
     numbers = [str(spaces.first_action + action) for action in range(spaces.num_actions)]
     return getattr(env.unwrapped, "action_names", _TOY_TEXT_ACTIONS.get(type(env.unwrapped).__name__, numbers))
-
-
-def _function_name(env: Env, make: Callable[[int | None], Env]) -> str:
-    """The environment's name, and a checksum of the wrappers and plain attributes that each new one has."""
-
-    def traits(layer: Any) -> set[str]:
-        plain = {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)}
-        own = {f"{type(layer).__name__} {item}" for item in [None, *plain.items()]}
-        return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
-
-    with closing(make(None)) as second:
-        steady = sorted(traits(env) & traits(second))
-    spec = env.unwrapped.spec
-    described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
-    return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"

@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 
 from drl.core.errors import UserError
-from drl.envs.source import MAZE_SUFFIXES, module_of
+from drl.envs.names import MAZE_SUFFIXES, module_of
 from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate

@@ -41,7 +41,7 @@ def uses_bfloat16(precision: str, device: torch.device, network: str) -> bool:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bfloat16" and device.type == "cuda" and not native:
         raise UserError("This card has no bfloat16 arithmetic. Use machine.precision=auto.")
-    return precision == "bfloat16" or (precision == "auto" and native and network == "cnn")
+    return network == "cnn" and (precision == "bfloat16" or (precision == "auto" and native))
 
 
 def usable_cores() -> int:

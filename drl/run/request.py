@@ -6,7 +6,7 @@ from typing import Any
 
 from drl.core.errors import UserError
 from drl.envs import EnvFunction, EnvSource, find_env
-from drl.envs.source import import_user_module, module_of
+from drl.envs.names import import_user_module, module_of
 from drl.run.config import Config
 from drl.run.machine import choose_device
 from drl.run.recipe_files import read_recipe

@@ -14,7 +14,7 @@ from drl.core.errors import UserError
 from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.envs import EnvFunction, find_env
-from drl.envs.source import import_user_module
+from drl.envs.names import import_user_module
 from drl.problems.maze_env import maze_of
 from drl.run.boards import Board, board_of
 from drl.run.settings import from_assignments, merge

@@ -1,0 +1,72 @@
+"""What an environment's name refers to: an Atari game, a maze file, a user's module or a function."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable
+from contextlib import closing
+from importlib import import_module
+from typing import Any
+
+import gymnasium as gym
+
+from drl.core.errors import UserError
+from drl.envs import atari
+from drl.envs.gym import Env
+
+# A function cannot be saved. Its runs carry a name with this prefix, which only tells them apart.
+FUNCTION_PREFIX = "function/"
+
+MAZE_SUFFIXES = (".txt", ".maze")
+
+_ATARI_ID = re.compile(r"(ale_py:)?(ale/)?(?P<game>.+?)(?P<variant>noframeskip|deterministic)?(-v(?P<version>[045]))?")
+
+
+def module_of(name: str) -> str | None:
+    """The user's module that `find_env` would import for this id."""
+    module, colon, _ = name.strip().rpartition(":")
+    return module if colon and module != "ale_py" and not is_maze_file(name) else None
+
+
+def is_maze_file(name: str) -> bool:
+    return name.lower().endswith(MAZE_SUFFIXES) or os.path.isfile(name)  # noqa: PTH113 (never raises)
+
+
+def import_user_module(module: str) -> None:
+    try:
+        import_module(module)
+    except (ModuleNotFoundError, TypeError, ValueError) as error:
+        raise UserError(f"Cannot import {module!r}: {error}. Install it, or run from its folder.") from error
+
+
+def atari_game(name: str) -> tuple[str, atari.Protocol] | None:
+    match = _ATARI_ID.fullmatch(name.lower())
+    if match is None:
+        return None
+    spelling = re.sub(r"[-_ *'.]", "", match["game"])
+    game = next((rom for rom in atari.playable_games() if rom.replace("_", "") == spelling), None)
+    if game is None:
+        return None
+    others = [spec.id for spec in gym.registry.values() if "ale_py" not in str(spec.entry_point)]
+    if name in others:
+        return None
+    if namesakes := [other for other in others if other.lower().rpartition("-v")[0] == name.lower()]:
+        raise UserError(f"{name!r} could be {namesakes[0]} or ALE/{atari.playable_games()[game]}-v5. Use the full id.")
+    classic = match["version"] == "4" or (match["version"] is None and match["variant"] is not None)
+    return game, "classic" if classic else "sticky"
+
+
+def function_name(env: Env, make: Callable[[int | None], Env]) -> str:
+    """The environment's name, and a checksum of the wrappers and plain attributes that each new one has."""
+
+    def traits(layer: Any) -> set[str]:
+        plain = {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)}
+        own = {f"{type(layer).__name__} {item}" for item in [None, *plain.items()]}
+        return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
+
+    with closing(make(None)) as second:
+        steady = sorted(traits(env) & traits(second))
+    spec = env.unwrapped.spec
+    described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
+    return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"
