@@ -157,7 +157,6 @@ def full_replay() -> str:
     """Fills a million steps from a recording of random play, and saves them."""
     import numpy as np
     import psutil
-    import torch
 
     from drl.envs import AtariVector
     from drl.memory import Replay
@@ -168,7 +167,7 @@ def full_replay() -> str:
     envs.reset(range(16))
     recording = [envs.step(row) for row in np.random.default_rng(0).integers(18, size=(500, 16))]
     before = psutil.Process().memory_info().rss
-    replay = Replay(1_000_000, envs.frame_shape, torch.uint8, 18, num_envs=16, stack=4)
+    replay = Replay(1_000_000, envs.frame_shape, np.uint8, 18, num_envs=16, stack=4)
     for turn in range(replay.capacity // 16):
         replay.add(recording[turn % len(recording)])
     held = psutil.Process().memory_info().rss - before
