@@ -138,7 +138,6 @@ def classic_scores() -> str:
         ("sarsa", "CliffWalking-v1", 1),
         ("sarsa", "MountainCar-v0", 100),
         ("q-learning", "drl/Crawler-v0", 1),
-        ("sarsa", "drl/Bicycle-v0", 5),
     ):
         results = []
         for seed in range(3):
@@ -149,10 +148,21 @@ def classic_scores() -> str:
     return "".join(lines)
 
 
+def bicycle() -> str:
+    results = []
+    for seed in range(3):
+        with tempfile.TemporaryDirectory() as out:
+            run = drl.train("sarsa", "drl/Bicycle-v0", seed=seed, out=out, quiet=True)
+            fresh = drl.evaluate(run, episodes=5).mean
+            results.append(f"{run.score:.0f} after {run.steps:,} steps and {run.seconds:.0f} s, then {fresh:.0f}")
+    return "; ".join(results)
+
+
 ROWS = {
     "mazes": large_mazes,
     "maze-memory": planning_memory,
     "planning": planning_speed,
     "q-learning": q_learning_speed,
     "classic-scores": classic_scores,
+    "bicycle": bicycle,
 }
