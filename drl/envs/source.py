@@ -18,6 +18,8 @@ from drl.envs.gym import Env, GymVector
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
 from drl.problems.layouts import read_layout
+from drl.problems.maze import Maze
+from drl.problems.maze_env import MazeEnv
 
 EnvFunction: TypeAlias = Callable[[], Env]
 
@@ -43,6 +45,7 @@ class EnvSource(ABC):
     suggested_gamma: float | None = None
     suggested_steps: int | None = None
     protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
+    maze: Maze | None = None
     stack = 1  # frames in an observation
 
     @abstractmethod
@@ -122,6 +125,7 @@ class _GymSource(EnvSource):
         with closing(make(None)) as probe:
             self.spaces = Spaces(probe.observation_space, probe.action_space)
             self.name = name or names.function_name(probe, make)
+            self.maze = probe.unwrapped.maze if isinstance(probe.unwrapped, MazeEnv) else None
             self.action_names = _action_names(probe, self.spaces)
             self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
             self.suggested_steps = getattr(probe.unwrapped, "suggested_steps", None)

@@ -127,9 +127,5 @@ class RobotMazeEnv(MazeEnv):
         super().__init__(layouts.ROBOT, **{"move_cost": 10, "exit_reward": 100, "charger_reward": 10, **options})
 
 
-def maze_of(env: gym.Env[Any, Any]) -> Maze | None:
-    return env.unwrapped.maze if isinstance(env.unwrapped, MazeEnv) else None
-
-
 def _enlarge(image: Array, zoom: int) -> Array:
     return image.repeat(zoom, axis=0).repeat(zoom, axis=1)

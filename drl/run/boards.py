@@ -9,7 +9,6 @@ import numpy as np
 from drl.core.records import Array
 from drl.envs import EnvSource
 from drl.envs.gym import Env
-from drl.problems.maze_env import maze_of
 
 ARROWS = {"left": "<", "right": ">", "up": "^", "down": "v"}
 MOST_PRINTED_STATES = 10_000
@@ -63,8 +62,8 @@ class Board:
 
 def board_of(env: Env, source: EnvSource) -> Board:
     core = env.unwrapped
-    if maze := maze_of(env):
-        letters = maze.cells
+    if source.maze:
+        letters = source.maze.cells
     elif sorted(source.action_names) == sorted(ARROWS) and hasattr(core, "desc"):  # FrozenLake
         letters = core.desc.view(np.uint8)
     elif sorted(source.action_names) == sorted(ARROWS) and hasattr(core, "shape"):  # CliffWalking

@@ -66,7 +66,9 @@ def build_trainer(config: ClassicConfig, source: EnvSource, followed: Policy | N
         total_steps=config.steps,
         rng=generator(config.seed, Stream.ENVIRONMENTS),
     )
-    return Trainer(loop, policy, torch.device("cpu"), torch_threads=1, checkpoint_bytes=size * _BYTES_PER_WEIGHT)
+    return Trainer(
+        loop, policy, torch.device("cpu"), torch_threads=1, checkpoint_bytes=size * _BYTES_PER_WEIGHT, followed=followed
+    )
 
 
 def _build_agent(

@@ -16,7 +16,6 @@ from drl.core.records import Array
 from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.problems.bicycle import BicycleEnv
-from drl.problems.maze_env import maze_of
 from drl.run.assembly import build_trainer
 from drl.run.boards import MOST_PRINTED_STATES, board_of
 from drl.run.events import read_curve
@@ -48,7 +47,7 @@ def show(
     outputs = np.concatenate([policy.outputs(batch) for batch in batches])
     with closing(source.single()) as instance:
         board, legal = board_of(instance, source), np.ones((len(encoded), source.spaces.num_actions), bool)
-        if labels is None and (maze_of(instance) or hasattr(instance.unwrapped, "P")):
+        if labels is None and (source.maze or hasattr(instance.unwrapped, "P")):
             legal = FiniteMDP.from_env(instance).legal
         elif labels is not None:  # many combinations never occur, and still hold their initial values
             legal &= outputs.any(axis=1, keepdims=True)

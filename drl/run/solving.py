@@ -15,7 +15,6 @@ from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.envs import EnvFunction, find_env
 from drl.envs.names import import_user_module
-from drl.problems.maze_env import maze_of
 from drl.run.boards import Board, board_of
 from drl.run.settings import from_assignments, merge
 
@@ -87,7 +86,7 @@ def solve(
     source = find_env(env, settings["env_options"])
     gamma = (source.suggested_gamma or 1.0) if gamma is None else gamma
     with closing(source.single()) as instance:
-        mdp, board, maze = FiniteMDP.from_env(instance), board_of(instance, source), maze_of(instance)
+        mdp, board, maze = FiniteMDP.from_env(instance), board_of(instance, source), source.maze
     solution = METHODS[method](mdp, gamma)
     # In a task that never ends, having no exit is no news, unless it leaves the values undefined.
     stuck = maze.cut_off() if maze else solution.trapped & (gamma == 1 or not solution.trapped.all())

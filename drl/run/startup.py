@@ -8,7 +8,6 @@ from drl.core.errors import UserError
 from drl.core.records import State
 from drl.envs import EnvSource, Spaces
 from drl.planning import value_iteration
-from drl.problems.maze_env import maze_of
 from drl.run import machine
 from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
@@ -84,11 +83,7 @@ def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoint
 
 def _plan_maze(config: Config, source: EnvSource) -> float | None:
     """Refuses a maze in which no agent could learn the way. Returns the start's best value, if that is quick."""
-    if source.protocol:
-        return None
-    with closing(source.single()) as env:
-        maze = maze_of(env)
-    if maze is None:
+    if (maze := source.maze) is None:
         return None
     if maze.cut_off()[maze.start]:
         raise UserError(f"In {source.name} no route leads from the start to an exit. drl solve shows the cells.")

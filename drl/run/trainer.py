@@ -38,3 +38,4 @@ class Trainer:
     device: torch.device
     torch_threads: int
     checkpoint_bytes: int  # a generous estimate
+    followed: Policy | None = None  # by a prediction run

@@ -182,7 +182,7 @@ class Training:
         self._saved_at = self._loop.steps
 
     def _save_state(self) -> None:
-        followed = self.trainer.policy().followed
+        followed = self.trainer.followed
         self.checkpoints.save(
             {
                 "config": self.config.model_dump(),
