@@ -46,7 +46,7 @@ def train(
     seed: Annotated[str | None, Option(metavar="N", help="One seed gives one run.")] = None,
     gamma: Annotated[str | None, Option(metavar="G", help="The discount.")] = None,
     num_envs: Annotated[str | None, Option(metavar="N", help="Environments played at once.")] = None,
-    network: Annotated[str | None, Option(metavar="auto|tabular|linear|mlp|cnn", help="auto suits the env.")] = None,
+    network: Annotated[str | None, Option(metavar="KIND", help="auto, tabular, linear, mlp, cnn or impala.")] = None,
     device: Device = None,
     out: Annotated[str | None, Option(metavar="RUN", help="Default: checkpoints/RECIPE-ENV-SEED.")] = None,
     assignments: Set = None,
