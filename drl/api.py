@@ -8,6 +8,7 @@ from typing import Any
 from drl.core.errors import UserError
 from drl.envs import EnvFunction, find_env
 from drl.envs.gym import Env
+from drl.envs.names import import_requested
 from drl.run import machine
 from drl.run.config import Config
 from drl.run.evaluation import Evaluation, Evaluator
@@ -16,6 +17,7 @@ from drl.run.policy import Policy
 from drl.run.request import Request, saved_source
 from drl.run.settings import Settings, from_assignments, merge, read_count, validate
 from drl.run.startup import start_or_continue
+from drl.run.user_parts import adopt_parts
 
 
 def train(
@@ -56,14 +58,15 @@ def resume(
         raise UserError(f"There is no run in {folder.path}. Give the folder that holds its config.toml.")
     # The device that was asked for may be on another machine.
     here = {} if machine.has_device(saved.device) else {"device": "auto"}
-    config = validate(merge(saved.model_dump(), here, *_changes(set, settings)))
+    config = validate(merge(saved.model_dump(), here, *map(adopt_parts, _changes(set, settings))))
     source = saved_source(saved, env, imports)
     _require_same_run(folder, saved, config, "To change that, train a new run.")
     return start_or_continue(config, source, folder, quiet)
 
 
-def load(path: str | os.PathLike[str], device: str = "cpu") -> Policy:
-    """A run folder's latest policy, or the one in a .safetensors file. Loading never runs or imports code."""
+def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:
+    """A run folder's latest policy, or the one in a .safetensors file. It runs no code but that of `imports`."""
+    import_requested(imports)
     return Policy.load(path, device)
 
 
@@ -74,16 +77,17 @@ def evaluate(
     episodes: int | str = 30,
     seed: int | str = 0,
     epsilon: float | None = None,
+    sample: bool | None = None,
     imports: Collection[str] = (),
 ) -> Evaluation:
-    """Plays whole episodes. `env` and `epsilon` default to those of the policy's own evaluations."""
-    policy = policy if isinstance(policy, Policy) else load(policy)
-    changes = _changes((), {"episodes": episodes, "epsilon": epsilon})
+    """Plays whole episodes. `env`, `epsilon` and `sample` default to those of the policy's own evaluations."""
+    policy = policy if isinstance(policy, Policy) else load(policy, imports=imports)
+    changes = _changes((), {"episodes": episodes, "epsilon": epsilon, "sample": sample})
     settings = validate(merge(policy.config.model_dump(), {"eval": merge(*changes)})).eval
     seed = read_count("seed", seed)
     source = saved_source(policy.config, env, imports)
     with closing(Evaluator(source, machine.usable_cores())) as evaluator:
-        return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon)
+        return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon, settings.sample)
 
 
 def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:

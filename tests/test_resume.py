@@ -94,7 +94,7 @@ def test_ctrl_c_in_python_saves_and_then_raises(monkeypatch):
 
 
 def test_a_disk_that_fills_at_any_write_leaves_the_last_checkpoint_whole(monkeypatch):
-    monkeypatch.setattr(replay, "_BLOCK_BYTES", 5000)
+    monkeypatch.setattr(replay, "BLOCK_BYTES", 5000)
     train(out="whole", steps=600, horizon_steps=300)
     train(steps=300)
     fsync, failures = os.fsync, 0
@@ -153,7 +153,7 @@ def test_a_finished_run_says_so_and_is_left_alone(capsys):
 
 
 def test_saving_and_loading_hold_no_second_copy_and_rewrite_only_what_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "_BLOCK_BYTES", 2**19)
+    monkeypatch.setattr(replay, "BLOCK_BYTES", 2**19)
     buffer, twin = (Replay(6000, (1, 84, 84), np.uint8, 2, num_envs=100) for _ in range(2))
     flags = np.zeros(100, bool)
     frames = np.random.default_rng(0).integers(4, size=(100, 1, 84, 84), dtype=np.uint8)

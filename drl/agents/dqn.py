@@ -5,13 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from drl.core.errors import NumericalError
+from drl.agents.metrics import Metrics
 from drl.core.records import State, Transitions
 from drl.nets import Optimizer, TargetNetwork
+from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import masked
 from drl.ops.value_losses import ValueLoss, huber_loss, q_learning_target, value_of
-
-_METRICS = ("q", "loss", "gradient_norm")  # in the order in which a NaN spreads
 
 
 class DQN:
@@ -37,8 +36,7 @@ class DQN:
         self._loss_weights = torch.full((batch_size,), 1 / batch_size, dtype=torch.float32, device=self.device)
         self._double = double
         self._max_gradient_norm = max_gradient_norm
-        self._metric_sums = torch.zeros(len(_METRICS), dtype=torch.float32, device=self.device)
-        self._metric_count = torch.zeros((), dtype=torch.float32, device=self.device)
+        self._metrics = Metrics(("q", "loss", "gradient_norm"), self.device)
 
     @torch.no_grad()
     def act(self, observations: Tensor, mask: Tensor) -> Tensor:
@@ -57,25 +55,15 @@ class DQN:
             q = value_of(self.network(batch.observation[rows]), batch.action[rows])
             losses = self._loss(q, targets[rows])
             gradients = self.optimizer.gradients(losses, self._loss_weights)
-            if rows.stop >= len(targets):  # measuring the last step alone is enough for a chart
-                self._record(q.detach().mean(), losses.detach().mean(), _norm(gradients))
-            if self._max_gradient_norm < math.inf:
-                torch._foreach_mul_(gradients, (self._max_gradient_norm / _norm(gradients)).clamp(max=1))
+            measured = rows.stop >= len(targets)  # the last step alone is enough for a chart
+            if measured or self._max_gradient_norm < math.inf:
+                norm = clip_gradients(gradients, self._max_gradient_norm)
+            if measured:
+                self._metrics.add(torch.stack([q.detach().mean(), losses.detach().mean(), norm]))
             self.optimizer.step(gradients)
 
     def take_metrics(self) -> dict[str, float]:
-        """Means since the last call, or nothing if there was no update. This waits for the device."""
-        count, sums = self._metric_count.item(), self._metric_sums.tolist()
-        self._metric_count.zero_()
-        self._metric_sums.zero_()
-        for name, total in zip(_METRICS, sums, strict=True):
-            if not math.isfinite(total):
-                raise NumericalError(f"train/{name} is {total}; try a new run with a lower optimizer.learning_rate")
-        return {name: total / count for name, total in zip(_METRICS, sums, strict=True) if count}
-
-    def _record(self, *metrics: Tensor) -> None:
-        self._metric_sums.add_(torch.stack(metrics))
-        self._metric_count.add_(1)
+        return self._metrics.take()
 
     def state_dict(self) -> State:
         return {
@@ -88,7 +76,3 @@ class DQN:
         self.network.load_state_dict(state["network"])
         self.target.load_state_dict(state["target"])
         self.optimizer.load_state_dict(state["optimizer"])
-
-
-def _norm(gradients: list[Tensor]) -> Tensor:
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))

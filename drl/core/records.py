@@ -48,6 +48,18 @@ class Transitions(NamedTuple, Generic[Column]):
     next_mask: Column
 
 
+class Experience(NamedTuple):
+    """A rollout to learn from. Each field is [time, environment], with a cell for each move from a row to the next."""
+
+    outputs: Array  # the network's, when it acted. One more row, for where the last moves led.
+    mask: Array
+    action: Array
+    reward: Array
+    terminal: Array  # nothing follows this move
+    cut: Array  # what follows it is not in the rollout: a time limit, or the last row
+    real: Array  # whether it is a transition at all, and is to be learned from
+
+
 class Episode(NamedTuple):
     """A whole game, with its real score."""
 

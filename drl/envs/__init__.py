@@ -5,6 +5,7 @@ from drl.envs.gym import GymVector
 from drl.envs.resumable import ResumableEnvs
 from drl.envs.source import EnvFunction, EnvSource, find_env
 from drl.envs.spaces import Spaces
+from drl.envs.subprocesses import SubprocessVector
 from drl.envs.vector import VectorEnv
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "GymVector",
     "ResumableEnvs",
     "Spaces",
+    "SubprocessVector",
     "VectorEnv",
     "find_env",
 ]

@@ -38,13 +38,13 @@ class GymVector(VectorEnv):
         terminated, truncated, life_lost = np.zeros((3, count), bool)
 
         for i, (env, action, restarts) in enumerate(
-            zip(self._envs, actions.tolist(), restarting.tolist(), strict=True)
+            zip(self._envs, spaces.actions.for_env(actions), restarting.tolist(), strict=True)
         ):
             ended = False
             if restarts:
                 observation, info = env.reset(seed=None if seeds is None or seeds[i] == NO_SEED else int(seeds[i]))
             else:
-                observation, reward, dead, cut, info = env.step(action + spaces.first_action)
+                observation, reward, dead, cut, info = env.step(action)
                 rewards[i] = finite_reward(reward)
                 if ended := dead or cut:
                     terminated[i], truncated[i] = dead, cut

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from importlib import import_module
 from typing import Any
@@ -22,6 +22,8 @@ MAZE_SUFFIXES = (".txt", ".maze")
 
 _ATARI_ID = re.compile(r"(ale_py:)?(ale/)?(?P<game>.+?)(?P<variant>noframeskip|deterministic)?(-v(?P<version>[045]))?")
 
+_requested_modules: set[str] = set()
+
 
 def module_of(name: str) -> str | None:
     """The user's module that `find_env` would import for this id."""
@@ -38,6 +40,21 @@ def import_user_module(module: str) -> None:
         import_module(module)
     except (ModuleNotFoundError, TypeError, ValueError) as error:
         raise UserError(f"Cannot import {module!r}: {error}. Install it, or run from its folder.") from error
+    _requested_modules.add(module)
+
+
+def module_list(imports: Collection[str]) -> Collection[str]:
+    return [imports] if isinstance(imports, str) else imports
+
+
+def import_requested(imports: Collection[str]) -> None:
+    for module in module_list(imports):
+        import_user_module(module)
+
+
+def was_requested(module: str) -> bool:
+    """Whether the user has asked for this module, and it was not merely imported by something else."""
+    return module in _requested_modules
 
 
 def atari_game(name: str) -> tuple[str, atari.Protocol] | None:

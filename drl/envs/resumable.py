@@ -25,7 +25,7 @@ class ResumableEnvs:
         self._sends = 0
         self._seeds = np.zeros(envs.num_envs, np.int64)
         self._seeded_at = np.zeros(envs.num_envs, np.int64)  # the send that carried each seed
-        self._send(np.zeros(envs.num_envs, np.int64), np.ones(envs.num_envs, bool))
+        self._send(envs.idle_actions(), np.ones(envs.num_envs, bool))
 
     @property
     def steps_under_way(self) -> int:
@@ -61,7 +61,7 @@ class ResumableEnvs:
         """Taken between `send` and `recv`."""
         return {
             "rng": self._rng.bit_generator.state,
-            "journal": np.array(self._journal, np.int32),
+            "journal": np.array(self._journal, np.float32 if self.envs.spaces.continuous else np.int32),
             "sends": self._sends,
             "seeds": self._seeds.copy(),
             "seeded_at": self._seeded_at.copy(),
@@ -70,20 +70,21 @@ class ResumableEnvs:
 
     def load_state_dict(self, state: State) -> None:
         self._rng.bit_generator.state = state["rng"]
-        self._journal = list(state["journal"].astype(np.int64))
+        self._journal = list(state["journal"].astype(self.envs.spaces.actions.dtype))
         self._sends = state["sends"]
         self._seeds, self._seeded_at = state["seeds"].copy(), state["seeded_at"].copy()
 
         # The batch moves in step, so an environment with a short journal plays idly until its seed is due.
         everyone = np.arange(self.envs.num_envs)
-        for send, recorded in enumerate(self._journal, self._sends - len(self._journal) + 1):
+        for send, actions in enumerate(self._journal, self._sends - len(self._journal) + 1):
             mask = self.envs.recv().mask
             if send == self._sends:
                 lost = (self._seeded_at < send) & (self._fingerprints() != state["fingerprints"])
                 self.diverged = int(np.count_nonzero(lost))
                 if self.diverged:
                     self._reseed(lost)
-            actions = np.where(mask[everyone, recorded], recorded, mask.argmax(1))
+            if not self.envs.spaces.continuous:
+                actions = np.where(mask[everyone, actions], actions, mask.argmax(1))
             self.envs.send(actions, np.where(self._seeded_at == send, self._seeds, NO_SEED))
 
     def _fingerprints(self) -> Array:

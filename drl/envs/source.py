@@ -1,5 +1,6 @@
 """From what a user calls an environment, to the means of making it."""
 
+import dataclasses
 import difflib
 import os
 import re
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.wrappers import FrameStackObservation, TimeLimit
 
 from drl.core.errors import UserError
 from drl.envs import atari, names
 from drl.envs.gym import Env, GymVector
 from drl.envs.spaces import Spaces
+from drl.envs.subprocesses import SubprocessVector
 from drl.envs.vector import VectorEnv
 from drl.problems.layouts import read_layout
 from drl.problems.maze import Maze
@@ -52,15 +55,18 @@ class EnvSource(ABC):
     def single(self) -> Env: ...
 
     @abstractmethod
-    def vector(self, num_envs: int, threads: int = 1) -> VectorEnv: ...
+    def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
+        """Emulators run on `threads`. Other environments run in `processes`, or with none in this process."""
 
     @property
     def families(self) -> list[str]:
-        """Which of a recipe's files suit it, best first: one for this environment, or for its observations."""
+        """Which of a recipe's files suit it, best first: one for this environment, or for its spaces."""
         if self.protocol:
             return ["atari"]
         own_name = "maze" if "layout" in self.options else re.sub(r".*[:/]|-v\d+.*", "", self.name).lower()
-        return [self.spaces.kind] if self.spaces.kind == "image" else [own_name, self.spaces.kind]
+        if self.spaces.kind == "image":
+            return ["image"]
+        return [own_name, "continuous" if self.spaces.continuous else self.spaces.kind]
 
 
 def find_env(
@@ -113,7 +119,7 @@ class _AtariSource(EnvSource):
     def single(self) -> Env:
         return FrameStackObservation(atari.AtariEnv(self._game, **self._options), atari.STACK)
 
-    def vector(self, num_envs: int, threads: int = 1) -> VectorEnv:
+    def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
         return atari.AtariVector(self._game, num_envs, threads=threads, **self._options)
 
 
@@ -134,7 +140,9 @@ class _GymSource(EnvSource):
     def single(self) -> Env:
         return self._make(self.max_episode_steps)
 
-    def vector(self, num_envs: int, threads: int = 1) -> VectorEnv:
+    def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
+        if processes:
+            return SubprocessVector(self.single, num_envs, self.spaces, processes)
         return GymVector([self.single() for _ in range(num_envs)])
 
 
@@ -159,9 +167,13 @@ def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], En
         advice = f"Did you mean {known[nearest[0]]}?" if nearest else "For one of your own, write module:Id."
         raise UserError(f"There is no environment or file called {env_id!r}. {advice}")
 
+    spec = gym.spec(env_id)  # it travels with `make` to worker processes, whose registries may not have it
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
+
     def make(limit: int | None) -> Env:
         try:
-            return gym.make(env_id, max_episode_steps=limit, **options)
+            return gym.make(spec, max_episode_steps=limit, **options)
         except UserError:
             raise
         except (gym.error.Error, ImportError) as error:

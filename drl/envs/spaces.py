@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from drl.core.errors import UserError
 from drl.core.records import Array
+from drl.envs.actions import UNBOUNDED, ContinuousActions, read_actions
 
 MAX_STATES = 10_000_000
 MAX_ACTIONS = 100_000
@@ -21,7 +22,7 @@ class Spaces:
     - vector: everything else, flattened, with discrete parts one-hot.
 
     Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32.
-    Actions are counted from 0 too; the environment's own start at `first_action`.
+    `num_actions` counts discrete actions, or the dimensions of continuous ones.
     """
 
     kind: Literal["discrete", "image", "vector"]
@@ -29,11 +30,12 @@ class Spaces:
     dtype: type[np.generic]
 
     def __init__(self, observation: gym.Space[Any], action: gym.Space[Any]) -> None:
-        if not isinstance(action, spaces.Discrete):
-            raise UserError(f"These agents need a Discrete action space, and this environment has {action}.")
-        self.observation = observation
-        self.num_actions, self.first_action = int(action.n), int(action.start)
+        self.observation, self.actions = observation, read_actions(action)
+        self.continuous = isinstance(self.actions, ContinuousActions)
+        self.num_actions, self.first_action = self.actions.count, self.actions.first
         self._description = {"observation": _describe(observation), "action": _describe(action)}
+        if isinstance(action, spaces.Box):  # its bounds are part of the policy, so each is kept
+            self._description["action"] |= {"low": action.low.tolist(), "high": action.high.tolist()}
         self.discrete_sizes = _discrete_sizes(observation)  # empty unless every part is discrete
         self.scale, self._channels_last = 1.0, False
         self.kind, self.dtype = "vector", np.float32
@@ -62,13 +64,16 @@ class Spaces:
             height, width = image[:2] if self._channels_last else image[1:]
             self.kind, self.shape = "image", (box.low.size // (height * width), height, width)
 
+    def frame_shape(self, stack: int) -> tuple[int, ...]:
+        """Of one of the `stack` frames that make up an observation."""
+        return (self.shape[0] // stack, *self.shape[1:])
+
     def finite_bounds(self) -> list[tuple[float, float]]:
         """The range of each number of a vector, or nothing if any is unbounded."""
         box = spaces.flatten_space(self.observation)
         assert isinstance(box, spaces.Box)
         bounds = np.stack([box.low, box.high], axis=1).astype(float)
-        # Some environments write infinity as the largest float.
-        return [(low, high) for low, high in bounds.tolist()] if (np.abs(bounds) < 1e30).all() else []
+        return [(low, high) for low, high in bounds.tolist()] if (np.abs(bounds) < UNBOUNDED).all() else []
 
     def encode(self, observation: Any) -> Array:
         """One observation as the environment gives it, in `shape` and `dtype`."""
@@ -97,14 +102,15 @@ class Spaces:
         return legal
 
     def matches(self, other: Self) -> bool:
-        """Whether a network made for one fits the other. The bounds of a box do not matter."""
-        fields = ("kind", "shape", "dtype", "num_actions", "first_action")
+        """Whether a network made for one fits the other. The bounds of observations do not matter."""
+        fields = ("kind", "shape", "dtype")
         same_states = self.kind != "discrete" or self.observation == other.observation
-        return same_states and all(getattr(self, field) == getattr(other, field) for field in fields)
+        same_actions = self._description["action"] == other._description["action"]
+        return same_states and same_actions and all(getattr(self, field) == getattr(other, field) for field in fields)
 
     def __str__(self) -> str:
         observations = self.observation if self.kind == "discrete" else f"{self.kind}s of shape {self.shape}"
-        return f"{observations} and {self.num_actions} actions"
+        return f"{observations} and {self.actions}"
 
     def to_json(self) -> dict[str, Any]:
         return self._description

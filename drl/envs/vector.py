@@ -41,7 +41,8 @@ class VectorEnv(ABC):
             raise ValueError(f"num_envs must be from 1 to {MAX_ENVS}, not {num_envs}")
         self.num_envs = num_envs
         self.spaces = spaces
-        self.frame_shape = (spaces.shape[0] // self.stack, *spaces.shape[1:])
+        self.frame_shape = spaces.frame_shape(self.stack)
+        self._actions_shape = (num_envs, *spaces.actions.shape)
         self.latest: TimeStep | None = None
         self.restarting: Array | None = None  # of the step under way: which environments open an episode
 
@@ -49,8 +50,12 @@ class VectorEnv(ABC):
         """Starts a new episode everywhere, with one seed for each environment."""
         if self.restarting is not None:
             self.recv()
-        self.send(np.zeros(self.num_envs, np.int64), np.asarray(seeds))
+        self.send(self.idle_actions(), np.asarray(seeds))
         return self.recv()
+
+    def idle_actions(self) -> Array:
+        """To send where they will be ignored."""
+        return np.zeros((self.num_envs, *self.spaces.actions.shape), self.spaces.actions.dtype)
 
     def step(self, actions: Sequence[int] | Array) -> TimeStep:
         self.send(actions)
@@ -60,10 +65,13 @@ class VectorEnv(ABC):
         """An environment whose entry in `seeds` is not `NO_SEED` restarts from that seed, and takes no action."""
         if self.restarting is not None:
             raise RuntimeError("send was called twice without recv")
-        actions = self._integers("actions", actions, 0, self.spaces.num_actions)
+        actions = np.asarray(actions)
+        if actions.shape != self._actions_shape:
+            raise ValueError(f"actions must be in shape {self._actions_shape}, not {actions.shape}")
+        actions = self.spaces.actions.checked(actions)
         restarting = np.zeros(self.num_envs, bool) if self.latest is None else self.latest.last
         if seeds is not None:
-            seeds = self._integers("seeds", seeds, NO_SEED, ENV_SEED_LIMIT)
+            seeds = self._checked_seeds(seeds)
             restarting = restarting | (seeds != NO_SEED)
         if self.latest is None and not restarting.all():
             raise RuntimeError("every environment must be reset with a seed before the first step")
@@ -86,13 +94,13 @@ class VectorEnv(ABC):
         )
         return self.latest
 
-    def _integers(self, name: str, values: Sequence[int] | Array, lowest: int, limit: int) -> Array:
-        array = np.asarray(values)
+    def _checked_seeds(self, seeds: Array) -> Array:
+        array = np.asarray(seeds)
         if array.shape == (self.num_envs,) and array.dtype.kind in "iu":
             numbers = array.tolist()
-            if lowest <= min(numbers) and max(numbers) < limit:
+            if min(numbers) >= NO_SEED and max(numbers) < ENV_SEED_LIMIT:
                 return array.astype(np.int64)
-        raise ValueError(f"{name} must be {self.num_envs} integers from {lowest} to {limit - 1}, not {values}")
+        raise ValueError(f"seeds must be {self.num_envs} integers from {NO_SEED} to {ENV_SEED_LIMIT - 1}, not {seeds}")
 
     @abstractmethod
     def _send(self, actions: Array, restarting: Array, seeds: Array | None) -> None: ...

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from drl.agents import DQN
 from drl.core.capture import Captured
-from drl.core.records import Array, Episode, State, TimeStep, Transitions
+from drl.core.records import Array, Episode, State, Transitions
 from drl.core.schedules import Schedule
 from drl.envs import ResumableEnvs
-from drl.memory import FrameStack, Replay
+from drl.loops.actors import Actor, Actors, ended_episodes
+from drl.memory import Replay
 from drl.ops.masks import epsilon_greedy
 
 # Updates that fall due together run as one burst, with one gather and one pass of the target network.
@@ -41,7 +42,7 @@ class ReplayLoop:
         rng: np.random.Generator,
         graphs: bool = True,
     ) -> None:
-        self.agent, self.replay, self.groups = agent, replay, groups
+        self.agent, self.replay = agent, replay
         self.epsilon, self.learning_rate = epsilon, learning_rate
         self.steps = self.updates = self.syncs = self._turns = 0
         self._warmup_steps = warmup_steps
@@ -50,30 +51,29 @@ class ReplayLoop:
         self._rng = rng
         self._longest_burst = max(1, min(_BURST_UPDATES, _BURST_SAMPLES // agent.batch_size))
         self._replay_on_device = replay.device.type == agent.device.type
-        self._actors = [_Actor(group, agent, graphs) for group in groups]
+        self._actors = Actors(groups, agent.act, agent.device, graphs)
         self._learn = Captured(self._update_from, agent.device, graphs)
 
     def __iter__(self) -> Iterator[list[Episode]]:
         while True:
-            index = self._turns % len(self.groups)
-            yield self._take_turn(self.groups[index], self._actors[index])
+            yield self._take_turn(self._actors[self._turns % len(self._actors)])
 
-    def _take_turn(self, group: ResumableEnvs, actor: "_Actor") -> list[Episode]:
-        steps_before = self.steps
+    def _take_turn(self, actor: Actor) -> list[Episode]:
+        group, steps_before = actor.group, self.steps
         self.steps += group.steps_under_way
         self._turns += 1
         bursts = self._draw_bursts()
         burst = next(bursts, None)  # drawn while the emulators are still running
 
         step = group.recv()
-        actor.choose(step.observation, step.first, step.mask)
+        actor.see(step.observation, step.first, step.mask)
         while burst is not None:  # queued behind acting, and not waited for
             self._run_burst(burst)
             burst = next(bursts, None)
-        group.send(epsilon_greedy(actor.choose.result(), step.mask, self.epsilon(self.steps), self._rng))
+        group.send(epsilon_greedy(actor.see.result(), step.mask, self.epsilon(self.steps), self._rng))
 
         self.replay.add(step, actor.stack.newest)
-        return _ended_episodes(step, steps_before)
+        return ended_episodes(step, steps_before)
 
     def _draw_bursts(self) -> Iterator[Transitions[Array]]:
         """The updates that the step count calls for. No burst reaches across a sync of the target."""
@@ -105,14 +105,12 @@ class ReplayLoop:
 
     @property
     def diverged(self) -> int:
-        return sum(group.diverged for group in self.groups)
+        return self._actors.diverged
 
     def close(self) -> None:
         """Frees the graphs, and lets go of the replay, now and not at some later garbage collection."""
         self._learn.close()
-        for group, actor in zip(self.groups, self._actors, strict=True):
-            group.envs.close()
-            actor.choose.close()
+        self._actors.close()
 
     def state_dict(self) -> State:
         return {
@@ -123,8 +121,7 @@ class ReplayLoop:
             "rng": self._rng.bit_generator.state,
             "agent": self.agent.state_dict(),
             "replay": self.replay.state_dict(),
-            "stacks": {str(i): actor.stack.state_dict() for i, actor in enumerate(self._actors)},
-            "groups": {str(i): group.state_dict() for i, group in enumerate(self.groups)},
+            **self._actors.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -133,28 +130,4 @@ class ReplayLoop:
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.replay.load_state_dict(state["replay"])
-        for i, (actor, group) in enumerate(zip(self._actors, self.groups, strict=True)):
-            actor.stack.load_state_dict(state["stacks"][str(i)])
-            group.load_state_dict(state["groups"][str(i)])
-
-
-class _Actor:
-    """Stacks one group's frames on the device, and picks its greedy actions."""
-
-    def __init__(self, group: ResumableEnvs, agent: DQN, graphs: bool) -> None:
-        envs = group.envs
-        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.dtype, agent.device)
-
-        def choose(frames: Tensor, first: Tensor, mask: Tensor) -> Tensor:
-            return agent.act(stack.push(frames, first), mask)
-
-        self.stack = stack
-        self.choose = Captured(choose, agent.device, graphs)
-
-
-def _ended_episodes(step: TimeStep, steps_before: int) -> list[Episode]:
-    """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
-    return [
-        Episode(steps_before + int(np.count_nonzero(~step.first[: i + 1])), step.score[i].item(), step.length[i].item())
-        for i in step.last.nonzero()[0]
-    ]
+        self._actors.load_state_dict(state)

@@ -1,6 +1,7 @@
-"""What an agent remembers: the last few frames, and the replay."""
+"""What an agent remembers: the last few frames, the replay and the rollout."""
 
 from drl.memory.frame_stack import FrameStack
 from drl.memory.replay import Replay
+from drl.memory.rollout import Rollout
 
-__all__ = ["FrameStack", "Replay"]
+__all__ = ["FrameStack", "Replay", "Rollout"]

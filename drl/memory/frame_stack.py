@@ -27,7 +27,7 @@ class FrameStack:
     ) -> None:
         self._frames = empty_frames((num_envs, depth, *frame_shape), dtype, device).zero_()
         self._depth = depth
-        self._stacks = self._frames.flatten(1, 2)
+        self.stacks = self._frames.flatten(1, 2)
         self._words = as_words(self._frames, 2)
         self.newest = self._frames[:, -1]
 
@@ -36,7 +36,7 @@ class FrameStack:
         if self._depth > 1:
             self._words[:, :-1] = torch.where(first.view(-1, 1, 1), as_words(frames).unsqueeze(1), self._words[:, 1:])
         self.newest.copy_(frames)
-        return self._stacks
+        return self.stacks
 
     def state_dict(self) -> State:
         return {"frames": self._frames}

@@ -5,6 +5,8 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+BLOCK_BYTES = 8 * 2**20  # of frames, in each file of a checkpoint
+
 
 def empty_frames(shape: tuple[int, ...], dtype: DTypeLike, device: torch.device | str) -> Tensor:
     return torch.empty(shape, dtype=torch.from_numpy(np.empty(0, dtype)).dtype, device=device)

@@ -10,10 +10,9 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from drl.core.records import Array, Block, State, TimeStep, Transitions, any_true
-from drl.memory.frames import as_words, empty_frames
+from drl.memory.frames import BLOCK_BYTES, as_words, empty_frames
 from drl.ops.returns import n_step_return
 
-_BLOCK_BYTES = 8 * 2**20
 _MAX_REDRAWS = 1000
 
 
@@ -56,7 +55,7 @@ class Replay:
         self._words = as_words(self._frames)
         self._columns = _columns(self.capacity, num_actions)
         self.row_bytes = self.bytes_per_step(frame_shape, dtype, num_actions)
-        self._rows_per_block = max(1, _BLOCK_BYTES // self.row_bytes)
+        self._rows_per_block = max(1, BLOCK_BYTES // self.row_bytes)
 
     @staticmethod
     def smallest_capacity(num_envs: int, stack: int, n_step: int) -> int:

@@ -1,7 +1,7 @@
 """Encoders turn observations into features. The choice of encoder makes a trainer tabular, linear or deep."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -43,13 +43,13 @@ class Flatten(Encoder):
 
 
 class MLP(Encoder):
-    """Hidden ReLU layers on top of another encoder."""
+    """Hidden layers on top of another encoder, with ReLU or else tanh."""
 
-    def __init__(self, inputs: Encoder, hidden: Sequence[int], layer_norm: bool = False) -> None:
+    def __init__(self, inputs: Encoder, hidden: Sequence[int], layer_norm: bool = False, tanh: bool = False) -> None:
         super().__init__()
         sizes = [inputs.features, *hidden]
         self.features = sizes[-1]
-        self.inputs = inputs
+        self.inputs, self.tanh = inputs, tanh
         self.layers = nn.ModuleList(Dense(before, after) for before, after in pairwise(sizes))
         self.norms = nn.ModuleList(nn.LayerNorm(size) for size in hidden if layer_norm)
 
@@ -60,7 +60,7 @@ class MLP(Encoder):
             features = layer(features)
             if self.norms:
                 features = next(norms)(features)
-            features = features.relu_()
+            features = features.tanh_() if self.tanh else features.relu_()
         return features
 
 
@@ -77,6 +77,7 @@ class ConvEncoder(Encoder):
         channels: Sequence[int] = (32, 64, 64),
         scale: float = 1 / 255,
         centred: bool = False,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         inputs, *sides = shape
@@ -89,19 +90,45 @@ class ConvEncoder(Encoder):
             self.layers.append(nn.Conv2d(before, after, *layout))
         for kernel, stride, padding in geometry:
             sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in channels if layer_norm)  # over each pixel's channels
         self.features = channels[-1] * math.prod(sides)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
+        norms = iter(self.norms)
         for layer in self.layers:
-            images = layer(images).relu_()
+            images = layer(images)
+            if self.norms:
+                images = next(norms)(images.permute(0, 2, 3, 1)).relu_().permute(0, 3, 1, 2)
+            else:
+                images = images.relu_()
         return images.permute(0, 2, 3, 1).flatten(1)  # the order in memory, so nothing is copied
+
+
+def encode(encoder: Encoder, observations: Tensor, bfloat16: bool) -> Tensor:
+    """With `bfloat16`, an encoder in training mode runs at that precision. Weights and features stay float32."""
+    if not (bfloat16 and encoder.training):
+        return encoder(observations)
+    # Autocast's cache of converted weights would go stale inside a captured graph.
+    with torch.autocast(observations.device.type, torch.bfloat16, cache_enabled=False):
+        features = encoder(observations)
+    return features.float() if features.is_floating_point() else features
 
 
 def he_initialise(encoder: Encoder) -> None:
     """Keeps the signal's size through ReLU layers. PyTorch's default shrinks it at each."""
+    _initialise(encoder, lambda weight: nn.init.kaiming_normal_(weight, nonlinearity="relu"))
+
+
+def orthogonally_initialise(encoder: Encoder) -> None:
+    """The same size of weights, with each layer's rows at right angles. Published PPO and A2C start so."""
+    _initialise(encoder, lambda weight: weight.copy_(nn.init.orthogonal_(torch.empty(weight.shape), math.sqrt(2))))
+
+
+@torch.no_grad()
+def _initialise(encoder: Encoder, fill: Callable[[Tensor], Tensor]) -> None:
     for layer in encoder.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.is_meta:  # that has nothing to fill
-            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            fill(layer.weight)
             if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+                layer.bias.zero_()

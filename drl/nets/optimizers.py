@@ -4,6 +4,7 @@ That makes them safe to capture and to reload. `torch.optim`'s classes create th
 it on loading, spend longer in Python than a small network's step takes, and lack the 2015 paper's RMSProp.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from drl.core.records import State
+
+_BETA2 = 0.999
 
 
 class Optimizer(ABC):
@@ -66,31 +69,71 @@ class Adam(Optimizer):
     @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
         slots = self._slots
-        slots["steps"][0].add_(1)
+        rate = self._rate_at(slots["steps"][0].add_(1))
         torch._fused_adam_(
             self.parameters, gradients, slots["mean"], slots["mean_square"], [], slots["steps"] * len(gradients),
-            lr=self._rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
+            lr=rate, beta1=0.9, beta2=_BETA2, weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
         )  # fmt: skip
 
+    def _rate_at(self, steps: Tensor) -> Tensor:
+        return self._rate
 
-class CentredRMSProp(Optimizer):
-    """The 2015 DQN paper's optimiser. Unlike PyTorch's, it adds `eps` inside the square root."""
 
-    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, eps: float, decay: float = 0.95) -> None:
+class RAdam(Adam):
+    """Adam at a rate that starts low, while its variances rest on few samples (Liu et al., 2020).
+
+    It stands still for the first five steps, where the paper takes steps of plain momentum.
+    """
+
+    def _rate_at(self, steps: Tensor) -> Tensor:
+        most = 2 / (1 - _BETA2) - 1
+        samples = most - 2 * steps / torch.expm1(-math.log(_BETA2) * steps)
+        share = (samples - 4) * (samples - 2) * most / ((most - 4) * (most - 2) * samples)
+        return self._rate * (share * (steps > 5)).sqrt()
+
+
+class RMSProp(Optimizer):
+    """TensorFlow's, which published A2C uses. Unlike PyTorch's, it starts its mean squares at 1, and adds `eps`
+    inside the square root."""
+
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, eps: float, decay: float = 0.99) -> None:
         super().__init__(parameters, learning_rate)
         self.eps = eps
         self.decay = decay
-        self._slots = {"mean": self._zeros(), "mean_square": self._zeros()}
+        self._slots = {"mean_square": [zeros + 1 for zeros in self._zeros()]}
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
-        mean, mean_square = self._slots["mean"], self._slots["mean_square"]
-        torch._foreach_lerp_(mean, gradients, 1 - self.decay)
+        mean_square = self._slots["mean_square"]
         torch._foreach_mul_(mean_square, self.decay)
         torch._foreach_addcmul_(mean_square, gradients, gradients, 1 - self.decay)
-        spread = torch._foreach_addcmul(mean_square, mean, mean, -1)
-        torch._foreach_clamp_min_(spread, 0.0)  # rounding can take a variance below zero
-        torch._foreach_add_(spread, self.eps)
+        spread = list(torch._foreach_add(self._variances(gradients), self.eps))
         torch._foreach_sqrt_(spread)
         torch._foreach_div_(spread, self._rate)
         torch._foreach_addcdiv_(self.parameters, gradients, spread, -1)
+
+    def _variances(self, gradients: list[Tensor]) -> list[Tensor]:
+        return self._slots["mean_square"]
+
+
+class CentredRMSProp(RMSProp):
+    """The 2015 DQN paper's. It divides by the gradients' spread about their mean, and starts both at 0."""
+
+    def __init__(self, parameters: Iterable[Tensor], learning_rate: float, eps: float, decay: float = 0.95) -> None:
+        super().__init__(parameters, learning_rate, eps, decay)
+        self._slots = {"mean": self._zeros(), "mean_square": self._zeros()}
+
+    def _variances(self, gradients: list[Tensor]) -> list[Tensor]:
+        mean = self._slots["mean"]
+        torch._foreach_lerp_(mean, gradients, 1 - self.decay)
+        variances = list(torch._foreach_addcmul(self._slots["mean_square"], mean, mean, -1))
+        torch._foreach_clamp_min_(variances, 0.0)  # rounding can take one below zero
+        return variances
+
+
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> Tensor:
+    """Shrinks them in place if their joint norm is over the limit. Returns the norm that they had."""
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    if max_norm < math.inf:
+        torch._foreach_mul_(gradients, (max_norm / norm).clamp(max=1))
+    return norm

@@ -1,10 +1,10 @@
 """Observations in, a value for each action out."""
 
-import torch
 from torch import Tensor, nn
 
-from drl.nets.encoders import Encoder
+from drl.nets.encoders import Encoder, encode
 from drl.nets.layers import Dense
+from drl.ops.masks import masked
 
 
 class QNetwork(nn.Module):
@@ -32,16 +32,9 @@ class QNetwork(nn.Module):
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
 
-    def forward(self, observations: Tensor) -> Tensor:
-        if self._mixed_precision and self.training:
-            # Autocast's cache of converted weights would go stale inside a captured graph.
-            with torch.autocast(observations.device.type, torch.bfloat16, cache_enabled=False):
-                features = self.encoder(observations)
-            features = features.float() if features.is_floating_point() else features
-        else:
-            features = self.encoder(observations)
-        outputs = self.head(features)
-        if not self.dueling:
-            return outputs
-        value, advantages = outputs[:, :1], outputs[:, 1:]
-        return value + advantages - advantages.mean(1, keepdim=True)
+    def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+        values = self.head(encode(self.encoder, observations, self._mixed_precision))
+        if self.dueling:
+            value, advantages = values[:, :1], values[:, 1:]
+            values = value + advantages - advantages.mean(1, keepdim=True)
+        return values if mask is None else masked(values, mask)

@@ -16,9 +16,8 @@ from drl.loops import OnlineLoop
 from drl.nets.linear import Features, LinearValues
 from drl.run import machine
 from drl.run.config import ClassicConfig
-from drl.run.networks import build_network
+from drl.run.networks import build_linear_network
 from drl.run.policy import Policy
-from drl.run.setting_types import build_schedule
 from drl.run.trainer import Trainer
 
 _TD_AGENTS = {
@@ -37,10 +36,10 @@ def build_trainer(config: ClassicConfig, source: EnvSource, followed: Policy | N
         followed = followed or Policy.load(settings.policy)
         followed.require_fit(source)
     with torch.device("meta"):
-        size = build_network(config, spaces).head.weight.numel()
+        size = build_linear_network(config, spaces).head.weight.numel()
     machine.require_memory("table", size * _BYTES_PER_WEIGHT, machine.free_host_bytes(), "features.tiles")
 
-    network = build_network(config, spaces)
+    network = build_linear_network(config, spaces)
     encoder, head = network.encoder, network.head
     function = LinearValues(encoder.features + (head.bias is not None), head.out_features)
     if isinstance(encoder, nets.Flatten):
@@ -61,8 +60,8 @@ def build_trainer(config: ClassicConfig, source: EnvSource, followed: Policy | N
         [source.single() for _ in range(config.num_envs)],
         spaces,
         agent,
-        epsilon=build_schedule(1.0 if random_policy else settings.epsilon, config.horizon_steps),
-        step_size=build_schedule(settings.step_size, config.horizon_steps),
+        epsilon=config.schedule(1.0 if random_policy else settings.epsilon),
+        step_size=config.schedule(settings.step_size),
         total_steps=config.steps,
         rng=generator(config.seed, Stream.ENVIRONMENTS),
     )
@@ -81,7 +80,7 @@ def _build_agent(
     settings = config.classic
     options: dict[str, Any] = {
         "gamma": config.gamma,
-        "step_size": build_schedule(settings.step_size, config.horizon_steps)(0),
+        "step_size": config.schedule(settings.step_size)(0),
         "follow": partial(_follow, followed) if config.predicts else None,
         "seed": int(generator(config.seed, Stream.ACTING).integers(2**63)),
     }

@@ -1,133 +1,15 @@
-"""Every setting of a run, with its type and limits. Recipes give the values. docs/settings.md explains them."""
+"""The settings of each kind of run, and which of them go together. Recipes give the values."""
 
-import math
-from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, get_args
 
 import tomli_w
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from drl.core.schedules import Schedule
 from drl.envs.vector import MAX_ENVS
-from drl.run.setting_types import Count, Level, Number, Positive, Probability, ScheduleSetting, Section, levels, listed
+from drl.run import sections
+from drl.run.setting_types import Count, Positive, Probability, ScheduleSetting, Section, build_schedule
 from drl.run.versions import FORMAT
-
-Finite = Annotated[Number, Field(allow_inf_nan=False)]
-
-
-class Features(Section):
-    kind: Literal["one-hot", "boxes", "tiles", "raw"]
-    edges: list[list[Finite]] = []
-    bounds: list[tuple[Finite, Finite]] = []
-    tiles: Annotated[Positive, Field(le=1000)] = 8
-    tilings: Annotated[Positive, Field(le=256)] = 8
-
-    @model_validator(mode="after")
-    def _ranges_rise(self) -> Self:
-        for name, ranges in (("edges", self.edges), ("bounds", self.bounds)):
-            if any(high <= low for numbers in ranges for low, high in pairwise(numbers)):
-                raise ValueError(f"{name} must rise along each dimension")
-        return self
-
-
-class Model(Section):
-    hidden: Annotated[list[Annotated[Positive, Field(le=16_384)]], BeforeValidator(listed), Field(max_length=16)]
-    channels: Annotated[
-        list[Annotated[Positive, Field(le=1024)]], BeforeValidator(listed), Field(min_length=3, max_length=3)
-    ] = [32, 64, 64]
-    centre_filters: bool = False
-    dueling: bool = False
-    layer_norm: bool = False
-    init: Literal["torch", "he"] = "torch"
-
-
-class DQN(Section):
-    batch_size: Annotated[Positive, Field(le=65_536)]
-    update_every_steps: Annotated[Number, Field(ge=0.001, allow_inf_nan=False)]
-    warmup_steps: Count
-    target_sync_steps: Positive
-    target_mix: Annotated[Probability, Field(gt=0)] = 1.0
-    n_step: Annotated[Positive, Field(le=1000)] = 1
-    double: bool = False
-    loss: Literal["huber", "squared"] = "huber"
-    epsilon: ScheduleSetting
-
-    @model_validator(mode="after")
-    def _epsilon_is_a_probability(self) -> Self:
-        _require_probability(self.epsilon)
-        return self
-
-
-class Classic(Section):
-    step_size: ScheduleSetting
-    epsilon: ScheduleSetting
-    trace_decay: Probability = 0.0
-    traces: Literal["replacing", "accumulating"] = "replacing"
-    initial_value: Finite = 0.0
-    policy: str = "random"
-
-    @model_validator(mode="after")
-    def _schedules_are_shares(self) -> Self:
-        step_sizes = levels("step_size", self.step_size)
-        if max(step_sizes) > 1 or step_sizes[-1] <= 0:
-            raise ValueError("step_size must be at most 1, and end above 0")
-        _require_probability(self.epsilon)
-        return self
-
-
-def _require_probability(epsilon: ScheduleSetting) -> None:
-    if max(levels("epsilon", epsilon)) > 1:
-        raise ValueError("epsilon must stay between 0 and 1")
-
-
-class Replay(Section):
-    capacity: Positive
-
-
-class Optimizer(Section):
-    kind: Literal["adam", "rmsprop", "sgd"] = "adam"
-    learning_rate: ScheduleSetting
-    eps: Annotated[Level, Field(gt=0)] = 1e-8
-    max_gradient_norm: Annotated[Number, Field(gt=0)] = math.inf
-
-    @model_validator(mode="after")
-    def _rate_ends_above_zero(self) -> Self:
-        if levels("learning_rate", self.learning_rate)[-1] <= 0:
-            raise ValueError("learning_rate must end above 0, or a run that is extended would learn nothing")
-        return self
-
-
-class Envs(Section):
-    groups: Annotated[Positive, Field(le=16)]
-    reseed_steps: Count = 0
-
-
-class Eval(Section):
-    every_steps: Count
-    episodes: Annotated[Positive, Field(le=1_000_000)] = 10
-    epsilon: Probability = 0.0
-
-
-class Goal(Section):
-    score: Annotated[Number, Field(gt=-math.inf)] = math.inf
-    every_steps: Positive = 10_000
-    episodes: Annotated[Positive, Field(le=10_000)] = 20
-
-
-class Checkpoint(Section):
-    every_steps: Count
-
-
-class Log(Section):
-    every_steps: Positive = 1000
-    episode_gap_steps: Count = 0
-    updates: bool = False
-
-
-class Machine(Section):
-    threads: Annotated[Count, Field(le=1024)] = 0
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    replay: Literal["auto", "device", "host"] = "auto"
-    graphs: bool = True
 
 
 class Config(Section):
@@ -145,21 +27,30 @@ class Config(Section):
     seed: Count = 0
     gamma: Probability = 0.99
     num_envs: Annotated[Positive, Field(le=MAX_ENVS)]
-    network: Literal["tabular", "linear", "mlp", "cnn"]
+    network: str
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     sized_for: Literal["cpu", "cuda"]
     env_options: dict[str, Any] = {}
-    features: Features
-    eval: Eval
-    goal: Goal = Goal()
-    checkpoint: Checkpoint
-    log: Log = Log()
-    machine: Machine = Machine()
+    features: sections.Features
+    eval: sections.Eval
+    goal: sections.Goal = sections.Goal()
+    checkpoint: sections.Checkpoint
+    log: sections.Log = sections.Log()
+    machine: sections.Machine = sections.Machine()
 
     @property
     def predicts(self) -> bool:
         """Whether it learns v for a given policy, and not a policy of its own."""
         return self.algorithm.endswith("-prediction")
+
+    def schedule(self, setting: ScheduleSetting) -> Schedule:
+        return build_schedule(setting, self.horizon_steps)
+
+    @model_validator(mode="after")
+    def _evaluation_applies(self) -> Self:
+        if self.eval.sample and not isinstance(self, ActorCriticConfig):
+            raise ValueError("eval.sample is for policy gradients. Q agents have eval.epsilon")
+        return self
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump())
@@ -174,13 +65,21 @@ class Config(Section):
         return [f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in changed]
 
 
-class DQNConfig(Config):
-    algorithm: Literal["dqn"] = "dqn"
-    model: Model
-    dqn: DQN
-    replay: Replay
-    optimizer: Optimizer
-    envs: Envs
+class DeepConfig(Config):
+    """What every algorithm that trains a network by gradient descent has."""
+
+    network: Annotated[str, sections.built_in_or_own("tabular", "linear", "mlp", "cnn")]
+    model: sections.Model
+    optimizer: sections.Optimizer
+    envs: sections.Envs
+
+    @property
+    def has_own_network(self) -> bool:
+        return ":" in self.network
+
+    @property
+    def convolves(self) -> bool:
+        return self.network == "cnn"
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -188,6 +87,50 @@ class DQNConfig(Config):
             raise ValueError("envs.groups cannot be more than num_envs")
         if self.log.updates:
             raise ValueError("--explain is for one-step classic agents, such as q-learning")
+        if self.machine.env_processes and self.protocol != "none":
+            raise ValueError("machine.env_processes is for Python environments: emulators have threads of their own")
+        return self
+
+
+class DQNConfig(DeepConfig):
+    algorithm: Literal["dqn"] = "dqn"
+    dqn: sections.DQN
+    replay: sections.Replay
+
+
+class RolloutConfig(DeepConfig):
+    rollout: sections.Rollout
+
+
+class PQNConfig(RolloutConfig):
+    algorithm: Literal["pqn"]
+    pqn: sections.PQN
+
+
+class ActorCriticConfig(RolloutConfig):
+    algorithm: Literal["reinforce", "a2c", "ppo"]
+    actor_critic: sections.ActorCritic
+
+    @model_validator(mode="after")
+    def _has_what_it_uses(self) -> Self:
+        if self.model.dueling:
+            raise ValueError("model.dueling is for Q agents")
+        if not self.actor_critic.baseline and not (self.rollout.trace_decay == 1 and self.rollout.wait_steps):
+            raise ValueError("actor_critic.baseline can be false only with whole returns, as in reinforce")
+        return self
+
+
+class A3CConfig(ActorCriticConfig):
+    algorithm: Literal["a3c"]  # type: ignore[assignment]
+    device: Literal["auto", "cpu"] = "cpu"  # its workers share the host's memory
+    a3c: sections.A3C
+
+    @model_validator(mode="after")
+    def _workers_have_envs(self) -> Self:
+        if self.a3c.workers > self.num_envs:
+            raise ValueError("a3c.workers cannot be more than num_envs")
+        if self.envs.groups > 1 or self.machine.env_processes:
+            raise ValueError("a3c shares out its environments by a3c.workers, not envs.groups or machine.env_processes")
         return self
 
 
@@ -195,12 +138,14 @@ class ClassicConfig(Config):
     algorithm: Literal["q-learning", "sarsa", "expected-sarsa", "monte-carlo", "td-prediction", "mc-prediction"]
     network: Literal["tabular", "linear"]
     device: Literal["auto", "cpu"] = "auto"
-    classic: Classic
+    classic: sections.Classic
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
         if self.algorithm in ("monte-carlo", "mc-prediction") and (self.classic.trace_decay or self.log.updates):
             raise ValueError("Monte Carlo has neither classic.trace_decay nor one-step updates to explain")
+        if self.machine.env_processes:
+            raise ValueError("machine.env_processes is for deep agents: a classic one takes a step at a time")
         if self.classic.policy != "random" and not self.predicts:
             raise ValueError("classic.policy is for td-prediction and mc-prediction")
         return self
@@ -208,7 +153,7 @@ class ClassicConfig(Config):
 
 CONFIGS: dict[str, type[Config]] = {
     algorithm: family
-    for family in (DQNConfig, ClassicConfig)
+    for family in (DQNConfig, PQNConfig, ActorCriticConfig, A3CConfig, ClassicConfig)
     for algorithm in get_args(family.model_fields["algorithm"].annotation)
 }
 

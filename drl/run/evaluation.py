@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.core.seeds import ENV_SEED_LIMIT, Stream, generator
 from drl.envs import EnvSource
@@ -56,11 +57,19 @@ class Evaluator:
         self._envs: list[Env] = []  # kept between evaluations, since emulators are slow to build
 
     def evaluate(
-        self, policy: Policy, episodes: int, seed: int, epsilon: float, check_in: Callable[[], None] = lambda: None
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        epsilon: float,
+        sample: bool = False,
+        check_in: Callable[[], None] = lambda: None,
     ) -> Evaluation:
         """`check_in` is called at every step, and may raise to abandon the evaluation."""
         source = self._source
         policy.require_fit(source)
+        if epsilon and source.spaces.continuous:
+            raise UserError("eval.epsilon is for discrete actions. For noise in continuous ones, use eval.sample.")
         epsilon = 1.0 if policy.is_random else epsilon
         while len(self._envs) < min(episodes, self._parallel):
             self._envs.append(source.single())
@@ -81,7 +90,7 @@ class Evaluator:
                 list(for_each(_Episode.advance, playing))
                 idle += [episode.env for episode in playing if episode.over]
                 playing = [episode for episode in playing if not episode.over]
-                _choose_actions(policy, playing)
+                _choose_actions(policy, playing, sample)
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
         return Evaluation(source.name, source.protocol, returns, lengths, sum(episode.capped for episode in played))
@@ -93,22 +102,22 @@ class Evaluator:
 
 class _Episode:
     def __init__(self, env: Env, policy: Policy, rng: np.random.Generator, epsilon: float) -> None:
-        self.env, self._spaces, self._rng, self._epsilon = env, policy.spaces, rng, epsilon
+        self.env, self._spaces, self.rng, self._epsilon = env, policy.spaces, rng, epsilon
         self.score, self.length = 0.0, 0
         self.over = self.capped = False
-        self.greedy: int | None = None
+        self.chosen: Array | None = None  # a batch of one action
         self.observation: Array = np.empty(0)
         self.mask: Array = np.empty(0)
 
     def advance(self) -> None:
         """Starts the episode, or takes its next step."""
-        if self.greedy is None:
-            observation, info = self.env.reset(seed=int(self._rng.integers(ENV_SEED_LIMIT)))
+        if self.chosen is None:
+            observation, info = self.env.reset(seed=int(self.rng.integers(ENV_SEED_LIMIT)))
         else:
-            action = self.greedy
+            action = self.chosen
             if self._epsilon:
-                action = int(epsilon_greedy(np.array([action]), self.mask[None], self._epsilon, self._rng)[0])
-            observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
+                action = epsilon_greedy(action, self.mask[None], self._epsilon, self.rng)
+            observation, reward, terminated, truncated, info = self.env.step(self._spaces.actions.for_env(action)[0])
             self.score += finite_reward(reward)
             self.length += 1
             self.over, self.capped = bool(terminated or truncated), bool(truncated and not terminated)
@@ -119,10 +128,11 @@ class _Episode:
             self.mask = self._spaces.read_mask(info.get("action_mask"))
 
 
-def _choose_actions(policy: Policy, playing: list[_Episode]) -> None:
+def _choose_actions(policy: Policy, playing: list[_Episode], sample: bool) -> None:
     if playing:
         observations = np.array([episode.observation for episode in playing])
         require_finite(observations)
-        actions = policy.greedy_actions(observations, np.array([episode.mask for episode in playing]))
-        for episode, action in zip(playing, actions.tolist(), strict=True):
-            episode.greedy = action
+        masks = np.array([episode.mask for episode in playing])
+        actions = policy.actions(observations, masks, [episode.rng for episode in playing] if sample else None)
+        for episode, action in zip(playing, actions[:, None], strict=True):
+            episode.chosen = action

@@ -18,6 +18,7 @@ from drl.envs import Spaces
 # On a CPU, a batch of a few dozen images cannot keep more than this busy.
 _MOST_TORCH_THREADS = 8
 _LARGEST_KEPT_BLOCK_BYTES = 31 * 2**20
+_CARD_RESERVE_BYTES = 1_500_000_000  # for the network, its activations and the graphs' pools
 _DEVICES = ("cuda", "mps", "cpu")  # fastest first
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -37,11 +38,11 @@ def choose_device(requested: Any, spaces: Spaces) -> torch.device:
     return torch.device(requested)
 
 
-def uses_bfloat16(precision: str, device: torch.device, network: str) -> bool:
+def uses_bfloat16(precision: str, device: torch.device, convolves: bool) -> bool:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bfloat16" and device.type == "cuda" and not native:
         raise UserError("This card has no bfloat16 arithmetic. Use machine.precision=auto.")
-    return network == "cnn" and (precision == "bfloat16" or (precision == "auto" and native))
+    return convolves and (precision == "bfloat16" or (precision == "auto" and native))
 
 
 def usable_cores() -> int:
@@ -63,6 +64,13 @@ def free_host_bytes() -> int:
     limits = [(group / "memory.max").read_text().strip() for group in _control_groups("memory.max")]
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit != "max")])
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_host_bytes()
+    torch.cuda.empty_cache()  # what an earlier run in this process left cached is free too
+    return torch.cuda.mem_get_info()[0] - _CARD_RESERVE_BYTES
 
 
 def require_memory(part: str, needed: int, free: int, setting: str) -> None:

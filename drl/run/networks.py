@@ -1,43 +1,107 @@
 """Builds the network that a config describes."""
 
+from typing import TypeAlias
+
+import numpy as np
 import torch
 
 from drl import nets
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import Spaces
-from drl.run.config import ClassicConfig, Config, DQNConfig
+from drl.run.config import ActorCriticConfig, Config, DeepConfig
+from drl.run.machine import torch_settings
+from drl.run.user_parts import locate
+
+Network: TypeAlias = nets.QNetwork | nets.ActorCriticNetwork
 
 
-def build_network(config: Config, spaces: Spaces, bfloat16: bool = False) -> nets.QNetwork:
-    if config.network == "cnn" and spaces.kind != "image":
-        raise UserError(f"A cnn network needs image observations, not {spaces}. Use --network auto.")
-    with torch.random.fork_rng(devices=[]):  # layers draw from the global generator, which is the caller's
+def build_network(config: Config, spaces: Spaces, bfloat16: bool = False) -> Network:
+    # Layers draw from the global generator, which is the caller's. On one thread, no rounding depends on the machine.
+    with torch.random.fork_rng(devices=[]), torch_settings(threads=1, tf32=False):
         torch.default_generator.manual_seed(int(generator(config.seed, Stream.INITIALISATION).integers(2**63)))
-        if isinstance(config, DQNConfig):
-            return _deep_network(config, spaces, bfloat16).float()
-        assert isinstance(config, ClassicConfig)
-        encoder = build_features(config, spaces)
-        outputs = 1 if config.predicts else spaces.num_actions
-        return nets.QNetwork(encoder, outputs, bias=isinstance(encoder, nets.Flatten), head_scale=0).float()
+        if isinstance(config, ActorCriticConfig):
+            return _actor_critic_network(config, spaces, bfloat16).float()
+        if isinstance(config, DeepConfig):
+            return _q_network(config, spaces, bfloat16).float()
+        return build_linear_network(config, spaces)
 
 
-def _deep_network(config: DQNConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetwork:
-    model, kind = config.model, config.network
-    encoder = (
-        nets.ConvEncoder(spaces.shape, model.channels, spaces.scale, model.centre_filters)
-        if kind == "cnn"
-        else build_features(config, spaces)
-    )
-    if kind in ("mlp", "cnn"):
-        encoder = nets.MLP(encoder, model.hidden, model.layer_norm)
-    if model.init == "he":
-        nets.he_initialise(encoder)
-    head_scale = 0.0 if kind == "tabular" else 0.1 if model.init == "he" else 1.0
-    # Over one-hot states or grids a bias adds nothing, but would drag the values of unvisited states about.
-    bias = not isinstance(encoder, nets.OneHot | nets.Grids)
-    options = {"dueling": model.dueling, "bias": bias, "bfloat16": bfloat16}
+def build_linear_network(config: Config, spaces: Spaces) -> nets.QNetwork:
+    """Holds a classic agent's weights."""
+    encoder = build_features(config, spaces)
+    outputs = 1 if config.predicts else spaces.num_actions
+    with torch.random.fork_rng(devices=[]):
+        return nets.QNetwork(encoder, outputs, bias=_needs_bias(encoder), head_scale=0).float()
+
+
+def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetwork:
+    encoder = _build_encoder(config, spaces)
+    head_scale = 0.0 if config.network == "tabular" else 0.1 if config.model.init == "he" else 1.0
+    options = {"dueling": config.model.dueling, "bias": _needs_bias(encoder), "bfloat16": bfloat16}
     return nets.QNetwork(encoder, spaces.num_actions, head_scale=head_scale, **options)
+
+
+def _actor_critic_network(config: ActorCriticConfig, spaces: Spaces, bfloat16: bool) -> nets.ActorCriticNetwork:
+    settings, encoder = config.actor_critic, _build_encoder(config, spaces)
+    apart = settings.baseline and not settings.shared_encoder and any(True for _ in encoder.parameters())
+    # Bytes and one-hot vectors have a known scale, and grids have edges in the environment's own units.
+    measurements = spaces.kind == "vector" and spaces.dtype == np.float32 and not spaces.discrete_sizes
+    normalised = settings.normalise_observations and measurements and config.features.kind == "raw"
+    network = nets.ActorCriticNetwork(
+        encoder,
+        spaces.num_actions,
+        continuous=spaces.continuous,
+        initial_std=settings.initial_std,
+        critic=settings.baseline,
+        critic_encoder=_build_encoder(config, spaces) if apart else None,
+        observations=nets.RunningMoments(spaces.shape) if normalised else None,
+        normalise_rewards=settings.normalise_rewards,
+        bias=_needs_bias(encoder),
+        bfloat16=bfloat16,
+    )
+    if config.network == "tabular":
+        for head in filter(None, (network.actor, network.critic)):
+            head.weight.detach().zero_()
+    return network
+
+
+def _needs_bias(encoder: nets.Encoder) -> bool:
+    """Over one-hot states or grids a bias adds nothing, but would drag the values of unvisited states about."""
+    return not isinstance(encoder, nets.OneHot | nets.Grids)
+
+
+def _build_encoder(config: DeepConfig, spaces: Spaces) -> nets.Encoder:
+    if config.has_own_network:
+        return _own_encoder(config.network, spaces)
+    model, encoder = config.model, _build_convolutions(config, spaces) or build_features(config, spaces)
+    if config.network not in ("tabular", "linear"):
+        encoder = nets.MLP(encoder, model.hidden, model.layer_norm, tanh=model.activation == "tanh")
+    if model.init != "torch":
+        (nets.he_initialise if model.init == "he" else nets.orthogonally_initialise)(encoder)
+    return encoder
+
+
+def _build_convolutions(config: DeepConfig, spaces: Spaces) -> nets.Encoder | None:
+    if not config.convolves:
+        return None
+    if spaces.kind != "image":
+        raise UserError(f"A {config.network} network needs image observations, not {spaces}. Use --network auto.")
+    model = config.model
+    return nets.ConvEncoder(spaces.shape, model.channels, spaces.scale, model.centre_filters, model.conv_norm)
+
+
+def _own_encoder(name: str, spaces: Spaces) -> nets.Encoder:
+    kind = locate(name)
+    if not (isinstance(kind, type) and issubclass(kind, nets.Encoder)):
+        raise UserError(f"The network {name} must be a subclass of drl.nets.Encoder.")
+    encoder = kind(spaces)
+    blank = torch.from_numpy(np.zeros((2, *spaces.shape), spaces.dtype))
+    with torch.no_grad():
+        shape = tuple(encoder.eval()(blank).shape)
+    if shape != (2, features := getattr(encoder, "features", None)):
+        raise UserError(f"{name} must set self.features to its output's width. It is {features}, for a shape {shape}.")
+    return encoder.train()
 
 
 def build_features(config: Config, spaces: Spaces) -> nets.Encoder:

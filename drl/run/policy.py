@@ -1,6 +1,7 @@
 """A trained agent on its own, and the file that holds it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,8 @@ from drl.core.errors import UserError
 from drl.core.records import Array, State
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
-from drl.ops.masks import epsilon_greedy, masked
+from drl.nets import ActorCriticNetwork
+from drl.ops.masks import epsilon_greedy
 from drl.run.config import Config
 from drl.run.folder import RunFolder
 from drl.run.machine import choose_device
@@ -47,41 +49,65 @@ class Policy:
     def is_random(self) -> bool:
         return self.config.predicts and (self.followed is None or self.followed.is_random)
 
-    def act(self, observation: Any, mask: Any = None) -> int:
-        """The best legal action."""
+    def act(self, observation: Any, mask: Any = None, *, sample: bool = False) -> Any:
+        """The best legal action, as the environment takes it. With `sample`, an actor-critic draws one instead."""
         masks = self.spaces.read_mask(mask)[None] if mask is not None or self.is_random else None
-        actions = self.greedy_actions(self._batch_of_one(observation), masks)
+        actions = self.actions(self._batch_of_one(observation), masks, [self._rng] if sample else None)
         if masks is not None and self.is_random:
             actions = epsilon_greedy(actions, masks, 1.0, self._rng)
-        return int(actions[0]) + self.spaces.first_action
+        return self.spaces.actions.for_env(actions)[0]
 
     def value(self, observation: Any, mask: Any = None) -> float:
-        """v, or the best legal action's value. It is in the learner's reward units: on Atari, clipped rewards."""
-        if self.config.predicts:
-            return float(self.outputs(self._batch_of_one(observation))[0, 0])
-        return float(self.q_values(observation, mask).max())
+        """V, or the best legal action's value. It is in the learner's reward units: on Atari, clipped rewards."""
+        if self.has_q_values:
+            return float(self.q_values(observation, mask).max())
+        value = float(self.outputs(self._batch_of_one(observation))[0, -1])
+        if not isinstance(self.network, ActorCriticNetwork):
+            return value
+        if self.network.critic is None:
+            raise UserError("This policy was trained without a baseline, so it has no values.")
+        return value * self.network.reward_scale()
+
+    @property
+    def has_q_values(self) -> bool:
+        return not self.config.predicts and not isinstance(self.network, ActorCriticNetwork)
 
     def q_values(self, observation: Any, mask: Any = None) -> Array:
         """A value for each action. Those that `mask` forbids get float32's lowest number."""
-        if self.config.predicts:
+        if not self.has_q_values:
             raise UserError(f"{self.config.algorithm} learns v, not Q. Use policy.value.")
-        masks = None if mask is None else self.spaces.read_mask(mask)[None]
-        return self.outputs(self._batch_of_one(observation), masks)[0]
+        return self._outputs_for_one(observation, mask)
 
-    def greedy_actions(self, encoded: Array, masks: Array | None) -> Array:
-        """For a batch of observations from `spaces.encode`, and counted from 0."""
+    def probabilities(self, observation: Any, mask: Any = None) -> Array:
+        """An actor-critic's chance of taking each discrete action."""
+        if not isinstance(self.network, ActorCriticNetwork) or self.spaces.continuous:
+            raise UserError("Only policy gradients with discrete actions have probabilities.")
+        return torch.from_numpy(self._outputs_for_one(observation, mask)[:-1]).softmax(0).numpy()
+
+    def actions(self, encoded: Array, masks: Array | None, rngs: Sequence[np.random.Generator] | None = None) -> Array:
+        """For a batch of observations from `spaces.encode`: the best, or with a generator for each, drawn."""
+        if rngs is not None and not isinstance(self.network, ActorCriticNetwork):
+            raise UserError(f"Only policy gradients can sample their actions, and this is {self.config.algorithm}.")
         if self.is_random:
             return np.zeros(len(encoded), np.int64)  # callers always explore instead
         if self.followed:
-            return self.followed.greedy_actions(encoded, masks)
-        return self.outputs(encoded, masks).argmax(1)
+            return self.followed.actions(encoded, masks)
+        outputs = self.outputs(encoded, masks)
+        if not isinstance(self.network, ActorCriticNetwork):
+            return outputs.argmax(1)
+        distribution, parameters = self.network.distribution, outputs[:, :-1]
+        if rngs is None:
+            return distribution.mode(parameters)
+        return np.concatenate([distribution.sample(row[None], rng) for row, rng in zip(parameters, rngs, strict=True)])
 
     def outputs(self, encoded: Array, masks: Array | None = None) -> Array:
         with torch.inference_mode():
-            values = self.network(torch.from_numpy(encoded).to(self.device))
-            if masks is not None:
-                values = masked(values, torch.from_numpy(masks).to(self.device))
-            return values.cpu().numpy()
+            mask = None if masks is None else torch.from_numpy(masks).to(self.device)
+            return self.network(torch.from_numpy(encoded).to(self.device), mask).cpu().numpy()
+
+    def _outputs_for_one(self, observation: Any, mask: Any) -> Array:
+        masks = None if mask is None else self.spaces.read_mask(mask)[None]
+        return self.outputs(self._batch_of_one(observation), masks)[0]
 
     def _batch_of_one(self, observation: Any) -> Array:
         return np.array([self.spaces.encode(observation)])

@@ -6,11 +6,12 @@ from typing import Any
 
 from drl.core.errors import UserError
 from drl.envs import EnvFunction, EnvSource, find_env
-from drl.envs.names import import_user_module, module_of
-from drl.run.config import Config
+from drl.envs.names import import_requested, module_list, module_of
+from drl.run.config import ActorCriticConfig, ClassicConfig, Config
 from drl.run.machine import choose_device
 from drl.run.recipe_files import read_recipe
-from drl.run.settings import Settings, merge, read_count, validate
+from drl.run.settings import Settings, family_of, merge, read_count, validate
+from drl.run.user_parts import adopt_parts
 
 _FEWEST_ENVS_FOR_TWO_GROUPS = 32
 
@@ -19,7 +20,8 @@ class Request:
     """A recipe and the user's changes to it. The environment is found first, since it picks the files."""
 
     def __init__(self, recipe: str | os.PathLike[str], changes: Sequence[Settings], imports: Collection[str]) -> None:
-        recipe, self._changes = os.fspath(recipe), changes
+        recipe, changes = os.fspath(recipe), [adopt_parts(layer) for layer in changes]
+        self._changes = changes
         typed, written = merge(*changes), merge(*read_recipe(recipe, None))
         early = merge(written, typed)
         if (env := early.get("env")) is None:
@@ -58,7 +60,13 @@ class Request:
         defaults: Settings = {"horizon_steps": continued.horizon_steps if continued else settings.get("steps")}
         if source.suggested_gamma:
             defaults["gamma"] = source.suggested_gamma
-        if is_dqn := settings.get("algorithm", "dqn") == "dqn":
+        family = family_of(settings)
+        if source.spaces.continuous and not issubclass(family, ActorCriticConfig):
+            raise UserError(
+                f"{settings['recipe']} needs a Discrete action space, and {source.name} has "
+                f"{source.spaces.actions.space}. These take continuous actions: ppo, a2c, a3c and reinforce."
+            )
+        if is_deep := family is not ClassicConfig:
             # While one group is served the other emulates. With few environments the extra calls cost more.
             many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
             defaults["envs"] = {"groups": 2 if source.protocol and sized_for == "cuda" and many_envs else 1}
@@ -69,21 +77,21 @@ class Request:
             "max_episode_steps": source.max_episode_steps,
             "sized_for": sized_for,
         }
-        return validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_dqn)))
+        return validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_deep)))
 
 
-def _network_and_features(settings: Settings, source: EnvSource, is_dqn: bool) -> Settings:
+def _network_and_features(settings: Settings, source: EnvSource, is_deep: bool) -> Settings:
     """What `auto` means for this environment."""
     spaces, network, features = source.spaces, settings.get("network", "auto"), settings.get("features", {})
     if not isinstance(features, dict):
         raise UserError("features is a section. To choose the kind, write features.kind=KIND.")
-    if not is_dqn and spaces.kind == "image":
+    if not is_deep and spaces.kind == "image":
         raise UserError(f"Classic agents need numbered states or vectors, and {source.name} gives images. Use dqn.")
     kind = features.get("kind", "auto")
     if kind == "auto":
-        one_hot = spaces.kind == "discrete" or (spaces.discrete_sizes and (network == "tabular" or not is_dqn))
-        kind = "one-hot" if one_hot else "raw" if is_dqn else "tiles"
-    if network == "auto" and is_dqn:
+        one_hot = spaces.kind == "discrete" or (spaces.discrete_sizes and (network == "tabular" or not is_deep))
+        kind = "one-hot" if one_hot else "raw" if is_deep else "tiles"
+    if network == "auto" and is_deep:
         network = {"discrete": "linear", "vector": "mlp", "image": "cnn"}[spaces.kind]
     elif network == "auto":
         network = "tabular" if kind in ("one-hot", "boxes") else "linear"
@@ -110,20 +118,15 @@ def saved_source(
 
 def require_permission(env: Any, imports: Collection[str]) -> None:
     """Importing runs code, so a file alone can never ask for it."""
-    if isinstance(env, str) and (module := module_of(env)) is not None and module not in _listed(imports):
+    if isinstance(env, str) and (module := module_of(env)) is not None and module not in module_list(imports):
         raise UserError(
             f"The environment {env!r} needs the module {module!r}, and a file cannot import code by itself. "
             f"If you trust it, add --import {module} (in Python, imports=[{module!r}])."
         )
 
 
-def _listed(imports: Collection[str]) -> Collection[str]:
-    return [imports] if isinstance(imports, str) else imports
-
-
 def _find_source(env: Any, settings: Settings, imports: Collection[str]) -> EnvSource:
-    for module in _listed(imports):
-        import_user_module(module)
+    import_requested(imports)
     options, limit = settings.get("env_options", {}), settings.get("max_episode_steps")
     if not isinstance(options, dict):
         raise UserError("env_options is a section, so write env_options.KEY=VALUE.")

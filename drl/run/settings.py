@@ -61,19 +61,24 @@ def read_count(name: str, value: Any) -> int:
         raise UserError(_explain(error.errors()[0] | {"loc": (name,)})) from None
 
 
-def validate(settings: Settings) -> Config:
+def family_of(settings: Settings) -> type[Config]:
     algorithm = settings.get("algorithm", "dqn")
     if not isinstance(algorithm, str) or algorithm not in CONFIGS:
         raise UserError(f"algorithm cannot be {algorithm!r}: it should be one of {', '.join(CONFIGS)}.")
+    return CONFIGS[algorithm]
+
+
+def validate(settings: Settings) -> Config:
+    family = family_of(settings)
     try:
         # As they will come back from a file, so that a run equals itself: a tuple returns as a list.
         options = json.loads(json.dumps(settings.get("env_options", {})))
-        config = CONFIGS[algorithm].model_validate(settings | {"env_options": options})
+        config = family.model_validate(settings | {"env_options": options})
         config.to_toml()
     except ValidationError as error:
         # A misspelt key also leaves the right one missing. The spelling is the cause, so it goes first.
         first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
-        raise UserError(_explain(first, algorithm)) from None
+        raise UserError(_explain(first, settings.get("algorithm", "dqn"))) from None
     except TypeError as error:
         raise UserError(f"env_options must be numbers, text or lists: {error}. Use a function as env.") from None
     return config
@@ -112,7 +117,7 @@ def _nearest_key(key: str, family: type[Config]) -> str:
     schedules = [known for known in keys if known.endswith((".epsilon", ".learning_rate", ".step_size"))]
     keys += [f"{schedule}.{field}" for schedule in schedules for field in Ramp.model_fields | Piecewise.model_fields]
     key = key.replace("-", "_").lower()
-    usual_name = {"lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay"}
+    usual_name = {"lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay"}
     key = usual_name.get(key.rpartition(".")[2], key)
 
     def likeness(known: str) -> tuple[float, float]:

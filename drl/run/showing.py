@@ -15,6 +15,8 @@ from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
+from drl.envs.names import import_requested
+from drl.nets import ActorCriticNetwork
 from drl.problems.bicycle import BicycleEnv
 from drl.run.assembly import build_trainer
 from drl.run.boards import MOST_PRINTED_STATES, board_of
@@ -34,14 +36,15 @@ def show(
     env: str | EnvFunction | None = None,
     imports: Collection[str] = (),
 ) -> str:
-    """Returns the Q-table, or the values of a prediction run. `plot` draws them, or the bicycle's two pictures."""
+    """Returns the Q-table, or else V and any best actions. `plot` draws them, or the bicycle's two pictures."""
+    import_requested(imports)
     policy = run if isinstance(run, Policy) else Policy.load(run)
     source = saved_source(policy.config, env, imports)
     policy.require_fit(source)
     if source.name == "drl/Bicycle-v0" and not isinstance(run, Policy):
         return _show_bicycle(RunFolder(run), policy, source, plot)
-    if not source.spaces.discrete_sizes:
-        raise UserError(f"Only discrete states have a table, and {source.name} has {source.spaces}.")
+    if not source.spaces.discrete_sizes or source.spaces.continuous:
+        raise UserError(f"Only discrete states and actions have a table, and {source.name} has {source.spaces}.")
     labels, encoded = _all_states(source.spaces)
     batches = np.array_split(encoded, len(encoded) // _STATES_AT_ONCE + 1)
     outputs = np.concatenate([policy.outputs(batch) for batch in batches])
@@ -52,16 +55,19 @@ def show(
         elif labels is not None:  # many combinations never occur, and still hold their initial values
             legal &= outputs.any(axis=1, keepdims=True)
 
-    playable, actions = legal.any(axis=1), None
+    playable, actions, values = legal.any(axis=1), None, outputs[:, -1]
+    if isinstance(policy.network, ActorCriticNetwork):
+        values = values * (np.nan if policy.network.critic is None else policy.network.reward_scale())
     if not policy.config.predicts:
-        outputs = np.where(legal, outputs, -np.inf)
+        outputs = np.where(legal, outputs[:, : legal.shape[1]], -np.inf)
         actions = np.where(playable, outputs.argmax(axis=1), -1)
-    values = np.where(board.walls, np.nan, np.where(playable, outputs.max(axis=1), 0.0))
+        values = outputs.max(axis=1) if policy.has_q_values else values
+    values = np.where(board.walls, np.nan, np.where(playable, values, 0.0))
     if plot is not None:
         from drl.run.pictures import draw_values
 
         draw_values(board, values, actions, f"Values learned by {policy.config.recipe} on {source.name}", plot)
-    return board.text(values, None, labels) if policy.config.predicts else board.q_table(outputs, legal, labels)
+    return board.q_table(outputs, legal, labels) if policy.has_q_values else board.text(values, actions, labels)
 
 
 def _all_states(spaces: Spaces) -> tuple[list[tuple[int, ...]] | None, Array]:

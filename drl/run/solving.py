@@ -14,7 +14,7 @@ from drl.core.errors import UserError
 from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.envs import EnvFunction, find_env
-from drl.envs.names import import_user_module
+from drl.envs.names import import_requested
 from drl.run.boards import Board, board_of
 from drl.run.settings import from_assignments, merge
 
@@ -81,8 +81,7 @@ def solve(
     settings = merge({"env_options": dict(env_options or {})}, *from_assignments(set))
     if list(settings) != ["env_options"] or not isinstance(settings["env_options"], dict):
         raise UserError("Planning has no settings but the environment's own, such as --set env_options.slip=0.1.")
-    for module in imports:
-        import_user_module(module)
+    import_requested(imports)
     source = find_env(env, settings["env_options"])
     gamma = (source.suggested_gamma or 1.0) if gamma is None else gamma
     with closing(source.single()) as instance:

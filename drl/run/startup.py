@@ -11,7 +11,7 @@ from drl.planning import value_iteration
 from drl.run import machine
 from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
-from drl.run.config import Config, DQNConfig
+from drl.run.config import Config, DQNConfig, RolloutConfig
 from drl.run.evaluation import Evaluator
 from drl.run.events import EventLog
 from drl.run.folder import Run, RunFolder
@@ -103,6 +103,8 @@ def _announce(config: Config, source: EnvSource, device: torch.device, display: 
     )
     if isinstance(config, DQNConfig) and config.dqn.warmup_steps >= config.steps:
         display.say(f"Learning starts after dqn.warmup_steps, {config.dqn.warmup_steps:,}, so this run has none.")
+    if isinstance(config, RolloutConfig) and config.rollout.steps * config.num_envs > config.steps:
+        display.say(f"A rollout takes {config.rollout.steps * config.num_envs:,} steps, so this run may learn nothing.")
 
 
 def _restore(loop: Loop, saved: State, display: ProgressDisplay) -> None:

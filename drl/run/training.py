@@ -147,7 +147,9 @@ class Training:
         seed = 2**64 + self.config.seed
         policy.network.eval()
         try:
-            result = self.evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon, stop.check)
+            result = self.evaluator.evaluate(
+                policy, settings.episodes, seed, settings.epsilon, settings.sample, stop.check
+            )
         finally:
             policy.network.train()
         policy.score = record.score = result.mean

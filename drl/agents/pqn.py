@@ -1,0 +1,57 @@
+"""PQN (Gallici et al., 2025): Q(λ) on fresh rollouts. LayerNorm stands in for the replay and the target network."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drl.agents.rollout_agent import RolloutAgent
+from drl.core.records import Array, Experience
+from drl.core.schedules import Schedule
+from drl.nets import Optimizer, QNetwork
+from drl.nets.optimizers import clip_gradients
+from drl.ops.masks import epsilon_greedy
+from drl.ops.returns import lambda_returns
+from drl.ops.value_losses import ValueLoss, squared_loss, value_of
+
+
+class PQN(RolloutAgent):
+    """Its traces are Peng's, as in the paper: an exploring action does not cut them."""
+
+    def __init__(
+        self,
+        network: QNetwork,
+        optimizer: Optimizer,
+        *,
+        epsilon: Schedule,
+        gamma: float = 0.99,
+        trace_decay: float = 0.65,
+        loss: ValueLoss = squared_loss,
+        max_gradient_norm: float = math.inf,
+    ) -> None:
+        super().__init__(optimizer, ("q", "loss", "gradient_norm"))
+        self.network, self.epsilon = network, epsilon
+        self._gamma, self._trace_decay = gamma, trace_decay
+        self._loss = loss
+        self._max_gradient_norm = max_gradient_norm
+
+    def choose(self, outputs: Array, mask: Array, step: int, rng: np.random.Generator) -> Array:
+        return epsilon_greedy(outputs.argmax(1), mask, self.epsilon(step), rng)
+
+    def prepare(self, experience: Experience) -> list[Array]:
+        q_values, _, action, reward, terminal, cut, real = experience
+        targets = lambda_returns(reward, q_values[1:].max(-1), terminal, cut, self._gamma, self._trace_decay)
+        return [action[real], targets[real]]
+
+    def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
+        action, target = columns
+        q = value_of(self.network(observations), action)
+        losses = self._loss(q, target)
+        gradients = self.optimizer.gradients(losses, weights)
+        norm = clip_gradients(gradients, self._max_gradient_norm)
+        self.optimizer.step(gradients)
+        self._metrics.add(torch.stack([q.detach() @ weights, losses.detach() @ weights, norm]))
+
+    def take_metrics(self, step: int) -> dict[str, float]:
+        return super().take_metrics(step) | {"epsilon": self.epsilon(step)}

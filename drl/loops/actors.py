@@ -1,0 +1,63 @@
+"""What the replay and rollout loops share: groups of environments, each with its frames stacked on the device."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drl.core.capture import Captured
+from drl.core.records import Episode, State, TimeStep
+from drl.envs import ResumableEnvs
+from drl.memory import FrameStack
+
+
+class Actor:
+    """One group. `see(frames, first, ...)` stacks its new frames, and calls `act(stacks, ...)` on them."""
+
+    def __init__(
+        self, group: ResumableEnvs, members: slice, act: Callable[..., Tensor], device: torch.device, graphs: bool
+    ) -> None:
+        envs = group.envs
+        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.dtype, device)
+        self.group, self.members, self.stack = group, members, stack
+        self.see = Captured(lambda frames, first, *rest: act(stack.push(frames, first), *rest), device, graphs)
+        self.see_again = Captured(lambda *rest: act(stack.stacks, *rest), device, graphs)
+
+
+class Actors(list[Actor]):
+    def __init__(
+        self, groups: Sequence[ResumableEnvs], act: Callable[..., Tensor], device: torch.device, graphs: bool
+    ) -> None:
+        start = 0
+        for group in groups:
+            self.append(Actor(group, slice(start, start := start + group.envs.num_envs), act, device, graphs))
+
+    @property
+    def diverged(self) -> int:
+        return sum(actor.group.diverged for actor in self)
+
+    def close(self) -> None:
+        for actor in self:
+            actor.group.envs.close()
+            actor.see.close()
+            actor.see_again.close()
+
+    def state_dict(self) -> State:
+        return {
+            "stacks": {str(i): actor.stack.state_dict() for i, actor in enumerate(self)},
+            "groups": {str(i): actor.group.state_dict() for i, actor in enumerate(self)},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        for i, actor in enumerate(self):
+            actor.stack.load_state_dict(state["stacks"][str(i)])
+            actor.group.load_state_dict(state["groups"][str(i)])
+
+
+def ended_episodes(step: TimeStep, steps_before: int) -> list[Episode]:
+    """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
+    return [
+        Episode(steps_before + int(np.count_nonzero(~step.first[: i + 1])), step.score[i].item(), step.length[i].item())
+        for i in step.last.nonzero()[0]
+    ]

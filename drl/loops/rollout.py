@@ -1,0 +1,135 @@
+"""The loop of agents that learn from their latest steps, and then forget them."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from drl.agents import RolloutAgent
+from drl.core.capture import Captured
+from drl.core.records import Array, Episode, State
+from drl.core.schedules import Schedule
+from drl.envs import ResumableEnvs
+from drl.loops.actors import Actor, Actors, ended_episodes
+from drl.memory import Rollout
+
+
+class RolloutLoop:
+    """Steps every environment once, learns if that filled the rollout, and yields the episodes that ended.
+
+    Groups are served in turn, so one emulates while the next is assessed. Every action that is learned from
+    was drawn from the weights that the learning starts with.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[ResumableEnvs],
+        agent: RolloutAgent,
+        rollout: Rollout,
+        *,
+        learning_rate: Schedule,
+        epochs: int = 1,
+        minibatches: int = 1,
+        rng: np.random.Generator,
+        graphs: bool = True,
+    ) -> None:
+        self.agent, self.rollout, self.learning_rate = agent, rollout, learning_rate
+        self.steps = self.updates = 0
+        self._epochs, self._minibatches = epochs, minibatches
+        self._rng = rng
+        self._actors = Actors(groups, agent.assess, agent.device, graphs)
+        self._learn = Captured(self._update_from, agent.device, graphs)
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        while True:
+            yield self._take_turn()
+
+    def _take_turn(self) -> list[Episode]:
+        rollout, episodes, waiting = self.rollout, [], []
+        for actor in self._actors:
+            steps_before = self.steps
+            self.steps += actor.group.steps_under_way
+            step = actor.group.recv()
+            actor.see(step.observation, step.first, step.mask)
+            rollout.observe(actor.members, step, actor.stack.stacks)
+            episodes += ended_episodes(step, steps_before)
+            outputs = actor.see.result()
+            if rollout.may_fill:
+                rollout.write(actor.members, outputs=outputs)
+                waiting.append((actor, outputs, step.mask))
+            else:
+                self._act(actor, outputs, step.mask)
+
+        if learned := rollout.full:
+            self._learn_from_rollout()
+            rollout.restart()
+        for actor, outputs, mask in waiting:
+            if learned:
+                actor.see_again(mask)
+                outputs = actor.see_again.result()
+            self._act(actor, outputs, mask)
+        rollout.row += 1
+        return episodes
+
+    def _act(self, actor: Actor, outputs: Array, mask: Array) -> None:
+        actions = self.agent.choose(outputs, mask, self.steps, self._rng)
+        actor.group.send(actions)
+        self.rollout.write(actor.members, outputs=outputs, action=actions)
+
+    def _learn_from_rollout(self) -> None:
+        experience = self.rollout.experience()
+        cells = np.flatnonzero(experience.real)
+        if not len(cells):
+            return
+        columns = self.agent.prepare(experience)
+        self.agent.optimizer.set_learning_rate(self.learning_rate(self.steps))
+        for rows, weights in self._draw_minibatches(len(cells)):
+            self._learn(cells[rows], weights, *(column[rows] for column in columns))
+            self.updates += 1
+        self.agent.conclude(self.rollout.observations)
+
+    def _draw_minibatches(self, count: int) -> Iterator[tuple[Array, Array]]:
+        """Rows and their weights. Each is padded with rows of weight 0, since every new size needs a new graph."""
+        parts = min(self._minibatches, count)
+        size = math.ceil(self.rollout.steps * self.rollout.num_envs / self._minibatches)
+        while size * parts < count:
+            size += math.ceil(size / 4)
+        for _ in range(self._epochs):
+            order = self._rng.permutation(count)
+            for part in range(parts):
+                chosen = order[part::parts]
+                rows, weights = np.zeros(size, np.int64), np.zeros(size, np.float32)
+                rows[: len(chosen)], weights[: len(chosen)] = chosen, 1 / len(chosen)
+                yield rows, weights
+
+    def _update_from(self, cells: Tensor, weights: Tensor, *columns: Tensor) -> None:
+        self.agent.update(self.rollout.gather(cells), weights, *columns)
+
+    def take_metrics(self) -> dict[str, float]:
+        return self.agent.take_metrics(self.steps) | {"learning_rate": self.learning_rate(self.steps)}
+
+    @property
+    def diverged(self) -> int:
+        return self._actors.diverged
+
+    def close(self) -> None:
+        self._learn.close()
+        self._actors.close()
+
+    def state_dict(self) -> State:
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "rng": self._rng.bit_generator.state,
+            "agent": self.agent.state_dict(),
+            "rollout": self.rollout.state_dict(),
+            **self._actors.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.steps, self.updates = state["steps"], state["updates"]
+        self._rng.bit_generator.state = state["rng"]
+        self.agent.load_state_dict(state["agent"])
+        self.rollout.load_state_dict(state["rollout"])
+        self._actors.load_state_dict(state)

@@ -1,0 +1,69 @@
+"""Observations in; a distribution over actions, and a value, out."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from drl.nets.encoders import Encoder, encode
+from drl.nets.layers import Dense
+from drl.nets.moments import RunningMoments
+from drl.ops.distributions import Categorical, Distribution, Gaussian
+
+
+class ActorCriticNetwork(nn.Module):
+    """Two linear heads. The critic's is on `critic_encoder` if there is one, and shares the actor's otherwise.
+
+    With `continuous` actions the policy is a Gaussian whose spread is learned, but is the same in every state.
+    With `normalise_rewards` values are in units of `reward_scale()`. Without a `critic` they are all 0.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        num_actions: int,
+        *,
+        continuous: bool = False,
+        initial_std: float = 1.0,
+        critic: bool = True,
+        critic_encoder: Encoder | None = None,
+        observations: RunningMoments | None = None,
+        normalise_rewards: bool = False,
+        bias: bool = True,
+        bfloat16: bool = False,
+    ) -> None:
+        super().__init__()
+        self.distribution: Distribution = Gaussian if continuous else Categorical
+        self.observations = observations
+        self.returns = RunningMoments() if normalise_rewards else None
+        self.encoder, self.critic_encoder = encoder, critic_encoder
+        self.actor = Dense(encoder.features, num_actions, bias)
+        self.critic = Dense((critic_encoder or encoder).features, 1, bias) if critic else None
+        self.log_std = nn.Parameter(torch.full((num_actions,), math.log(initial_std))) if continuous else None
+        self._bfloat16 = bfloat16
+        for parameter in self.actor.parameters():
+            parameter.detach().mul_(0.01)  # the first policy is close to uniform, whatever it sees
+
+    def heads(self, observations: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The distribution's parameters, and the values in a column."""
+        if self.observations is not None:
+            observations = self.observations(observations)
+        features = encode(self.encoder, observations, self._bfloat16)
+        parameters = self.actor(features)
+        if self.log_std is not None:
+            parameters = torch.cat([parameters, self.log_std.expand_as(parameters)], 1)
+        if mask is not None:
+            parameters = self.distribution.restrict(parameters, mask)
+        if self.critic is None:
+            return parameters, torch.zeros_like(parameters[:, :1])
+        if self.critic_encoder is not None:
+            features = encode(self.critic_encoder, observations, self._bfloat16)
+        return parameters, self.critic(features)
+
+    def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The parameters, with the value as one more column."""
+        return torch.cat(self.heads(observations, mask), 1)
+
+    def reward_scale(self) -> float:
+        """The typical size of a discounted sum of rewards. Unlike their spread, it is not 0 when all are alike."""
+        return 1.0 if self.returns is None else self.returns.root_mean_square()

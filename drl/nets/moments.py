@@ -1,0 +1,33 @@
+"""Running statistics that belong to a network, and so travel in its policy file."""
+
+import torch
+from torch import Tensor, nn
+
+_MOST_DEVIATIONS = 10.0
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all that it has observed. Calling it standardises its input."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    def observe(self, batch: Tensor) -> None:
+        mean = batch.mean(0)
+        share = len(batch) / self.count.add_(len(batch))
+        between = (1 - share) * (mean - self.mean).square()
+        self.variance.lerp_((batch - mean).square().mean(0) + between, share)
+        self.mean.lerp_(mean, share)
+
+    def root_mean_square(self) -> float:
+        return max(1e-8, (self.variance.item() + self.mean.item() ** 2) ** 0.5)

@@ -1,0 +1,64 @@
+"""What every deep trainer is assembled from: a network, its optimiser, and groups of environments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from drl import nets
+from drl.core.seeds import Stream, generator
+from drl.envs import EnvSource, ResumableEnvs, Spaces
+from drl.ops.value_losses import ValueLoss, huber_loss, squared_loss
+from drl.run import machine
+from drl.run.config import DeepConfig
+from drl.run.networks import build_network
+from drl.run.user_parts import locate
+
+# A network in training is held five times: weights, a target, gradients and two optimiser moments.
+_TRAINING_BYTES_PER_WEIGHT = 5 * 4
+_ATARI_COMPRESSION = 4  # what the check of free disk assumes; games usually do far better
+_ADAPTIVE_OPTIMIZERS: dict[str, Callable[..., nets.Optimizer]] = {
+    "adam": nets.Adam,
+    "radam": nets.RAdam,
+    "rmsprop": nets.CentredRMSProp,
+    "rmsprop-uncentred": nets.RMSProp,
+}
+
+
+def build_learner(config: DeepConfig, spaces: Spaces, device: torch.device) -> tuple[Any, nets.Optimizer]:
+    """The network on its device, and its optimiser."""
+    if not config.has_own_network:  # a user's may not build without memory
+        with torch.device("meta"):  # to learn its size without allocating it
+            needed = _TRAINING_BYTES_PER_WEIGHT * sum(map(torch.numel, build_network(config, spaces).parameters()))
+        machine.require_memory("network", needed, machine.free_host_bytes(), "model.hidden")
+
+    bfloat16 = machine.uses_bfloat16(config.machine.precision, device, config.convolves)
+    network = build_network(config, spaces, bfloat16).to(device)
+    settings = config.optimizer
+    rate = config.schedule(settings.learning_rate)(0)
+    if settings.kind == "sgd":
+        return network, nets.SGD(network.parameters(), rate)
+    return network, _ADAPTIVE_OPTIMIZERS[settings.kind](network.parameters(), rate, settings.eps)
+
+
+def value_loss(name: str) -> ValueLoss:
+    return {"huber": huber_loss, "squared": squared_loss}.get(name) or locate(name)
+
+
+def build_groups(config: DeepConfig, source: EnvSource, cores: int) -> list[ResumableEnvs]:
+    groups, processes = config.envs.groups, config.machine.env_processes
+    return [
+        ResumableEnvs(
+            source.vector(len(members), threads=math.ceil(cores / groups), processes=math.ceil(processes / groups)),
+            generator(config.seed, Stream.ENVIRONMENTS, index),
+            config.envs.reseed_steps,
+        )
+        for index, members in enumerate(np.array_split(range(config.num_envs), groups))
+    ]
+
+
+def checkpoint_bytes(network: torch.nn.Module, frame_bytes: int, source: EnvSource) -> int:
+    weights = sum(parameter.nbytes for parameter in network.parameters())
+    return frame_bytes // (_ATARI_COMPRESSION if source.protocol else 1) + 10 * weights

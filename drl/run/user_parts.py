@@ -1,0 +1,61 @@
+"""A user's own network or loss. Settings and files hold its name, `module:Name`, and never its code."""
+
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from drl.core.errors import UserError
+from drl.envs.names import import_user_module, was_requested
+
+PART_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+_SETTINGS = (("network",), ("dqn", "loss"), ("pqn", "loss"), ("actor_critic", "loss"))
+
+_given: dict[str, Callable[..., Any]] = {}  # passed as objects in this process, where they may have no importable name
+
+
+def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a user gave directly, with names in place of objects. Those parts may then be used."""
+    adopted = dict(typed)
+    for *section, key in _SETTINGS:
+        holder = adopted
+        if section:
+            if not isinstance(adopted.get(section[0]), dict):
+                continue
+            holder = adopted[section[0]] = dict(adopted[section[0]])
+        if callable(part := holder.get(key)):
+            holder[key] = _name_of(part)
+            _given[holder[key]] = part
+        elif isinstance(part, str) and PART_NAME.fullmatch(part):
+            import_user_module(part.partition(":")[0])
+    return adopted
+
+
+def modules_of_parts(settings: dict[str, Any]) -> list[str]:
+    values = [(settings.get(section[0], {}) if section else settings).get(key) for *section, key in _SETTINGS]
+    return [value.partition(":")[0] for value in values if value and PART_NAME.fullmatch(value)]
+
+
+def locate(name: str) -> Callable[..., Any]:
+    """Running it is running code, so a file alone can never ask for it."""
+    if name in _given:
+        return _given[name]
+    module, _, attribute = name.partition(":")
+    if not was_requested(module):
+        raise UserError(
+            f"{name} is code in the module {module!r}, and a file cannot import code by itself. "
+            f"If you trust it, add --import {module} (in Python, imports=[{module!r}])."
+        )
+    if not callable(part := getattr(sys.modules[module], attribute, None)):
+        raise UserError(f"The module {module!r} has no class or function called {attribute!r}.")
+    return part
+
+
+def _name_of(part: Any) -> str:
+    name = f"{getattr(part, '__module__', '')}:{getattr(part, '__name__', '')}"
+    if not PART_NAME.fullmatch(name):
+        raise UserError(
+            "A network must be a class, and a loss a function with a name, so that the run can record which it was. "
+            f"This is a {type(part).__name__} without one."
+        )
+    return name
