@@ -58,7 +58,7 @@ class Tape(TorchDispatchMode):
         return self.usable and other.usable and ours == theirs
 
     def replay(self) -> None:
-        self._steps = self._steps or [_in_place(call) for call in self._calls]
+        self._steps = self._steps or [_in_place(call) for call in _without_constants(self._calls)]
         with torch.inference_mode():
             for step in self._steps:
                 step()
@@ -75,17 +75,25 @@ def _is_view(result: Any, args: Any) -> bool:
     return bool(outputs) and outputs <= inputs
 
 
+def _without_constants(calls: list[_Call]) -> list[_Call]:
+    """PyTorch makes a tensor of each Python number in a `where`. It is still there, unless something wrote to it."""
+    mutating = [(call.args, call.kwargs) for call in calls if call.operator._schema.is_mutable]
+    written = {tensor.data_ptr() for tensor in _tensors(mutating)}
+    constant = torch.ops.aten.scalar_tensor.default
+    return [call for call in calls if call.operator is not constant or call.result.data_ptr() in written]
+
+
 def _in_place(call: _Call) -> Callable[[], object]:
     """The call again, with its results going where they went the first time."""
     operator, args, kwargs, result = call
     if operator._schema.is_mutable:
-        return partial(operator, *args, **kwargs)
+        return partial(operator._op, *args, **kwargs)
     results = result if isinstance(result, tuple) else (result,)
     for name in operator.overloadpacket.overloads():
         overload = getattr(operator.overloadpacket, name)
         outputs = [argument.name for argument in overload._schema.arguments if argument.is_out]
         if outputs and _inputs(overload) == _inputs(operator) and all(kept is not None for kept in results):
-            return partial(overload, *args, **kwargs, **dict(zip(outputs, results, strict=True)))
+            return partial(overload._op, *args, **kwargs, **dict(zip(outputs, results, strict=True)))
 
     kept_tensors = _tensors(result)
 
