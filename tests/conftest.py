@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import stand_in
 import torch
 from hypothesis import settings
 
@@ -17,6 +18,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), str(Path
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def stand_in_cuda(monkeypatch):
+    stand_in.install(monkeypatch)
 
 
 def pytest_runtest_setup(item):

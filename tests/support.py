@@ -30,13 +30,25 @@ SMALL = {
 }
 
 
+ROLLOUT_RECIPES = ("reinforce", "a2c", "a3c", "ppo", "pqn")
+
+
+def small(recipe):
+    if recipe not in ROLLOUT_RECIPES:
+        return SMALL
+    shared = {key: value for key, value in SMALL.items() if not key.startswith(("dqn", "replay"))}
+    minibatches = {"rollout.epochs": 2, "rollout.minibatches": 2} if recipe in ("ppo", "pqn") else {}
+    return shared | minibatches | {"rollout.steps": 7, "num_envs": 4} | ({"a3c.workers": 2} if recipe == "a3c" else {})
+
+
 def train(env="CartPole-v1", recipe="dqn", set=None, **settings):
     settings = {"steps": 600, "out": "run", "device": "cpu", "quiet": True} | settings
-    return drl.train(recipe, env, set=SMALL | (set or {}), **settings)
+    defaults = {key: value for key, value in small(recipe).items() if key not in settings}
+    return drl.train(recipe, env, set=defaults | (set or {}), **settings)
 
 
-def flags(settings):
-    return [part for key, value in (SMALL | settings).items() for part in ("--set", f"{key}={value}")]
+def flags(settings, recipe="dqn"):
+    return [part for key, value in (small(recipe) | settings).items() for part in ("--set", f"{key}={value}")]
 
 
 def command(*arguments, **environment):

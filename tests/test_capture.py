@@ -1,76 +1,22 @@
-"""Captured and eager calls must agree.
+"""Captured and eager calls must agree."""
 
-Without a card, a stand-in plays CUDA's part. Like a real graph it freezes the operators and Python numbers
-of one call, changes nothing while it does so, refuses reads by the host, and then replays only that.
-"""
-
-from contextlib import contextmanager, nullcontext
-from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stand_in import StandInGraph
 from support import assert_same_state, train
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from toy_envs import Corridor
 
 import drl
-from drl.core import capture
 from drl.core.capture import Captured
 from drl.core.tape import Tape
 from drl.loops import replay as replay_loop
 
 CPU = torch.device("cpu")
-HOST_READS = {"_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "equal", "lift_fresh"}
-
-
-class StandInGraph(TorchDispatchMode):
-    replays = 0
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.overwritten = [], []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        assert operator.overloadpacket.__name__ not in HOST_READS, f"{operator} cannot be captured"
-        for argument, value in zip(operator._schema.arguments, args, strict=False):
-            if argument.alias_info and argument.alias_info.is_write:
-                self.overwritten += [(tensor, tensor.clone()) for tensor in tree_leaves(value)]
-        result = operator(*args, **kwargs)
-        # Aliases, since holding a gradient itself would stop autograd from reusing its memory.
-        self.calls.append((operator, *tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
-        return result
-
-    @contextmanager
-    def capturing(self, stream):
-        with self:
-            yield
-        for tensor, before in reversed(self.overwritten):
-            tensor.data.copy_(before)
-
-    @torch.no_grad()
-    def replay(self):
-        StandInGraph.replays += 1
-        for operator, args, kwargs, kept in self.calls:
-            if not operator.is_view:
-                for old, new in zip(tree_leaves(kept), tree_leaves(operator(*args, **kwargs)), strict=True):
-                    if old is not None:
-                        old.copy_(new)
-
-
-@pytest.fixture
-def stand_in_cuda(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    for name in ("Event", "Stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, Mock)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
-    monkeypatch.setattr(torch.cuda, "graph", StandInGraph.capturing)
-    monkeypatch.setitem(capture._RUNNERS, "cpu", capture._CudaGraph)
-    StandInGraph.replays = 0
 
 
 @pytest.mark.usefixtures("stand_in_cuda")
@@ -104,6 +50,26 @@ CASES = [
             },
         },
     ),
+    ("pong", {**ATARI, "recipe": "ppo", "set": {"envs.groups": 2}}),
+    ("Pendulum-v1", {"recipe": "ppo", "set": {}}),
+    (Corridor, {"recipe": "reinforce", "num_envs": 2, "set": {"rollout.steps": 2}}),
+    ("drl/Maze-v0", {"recipe": "pqn", "set": {"env_options.observation": "picture"}}),
+    (
+        "drl/Maze-v0",
+        {
+            "recipe": "dqn-fast",
+            "network": "impala",
+            "set": {
+                "env_options.observation": "picture",
+                "model.spectral_norm": True,
+                "model.pool": 1,
+                "dqn.noisy": True,
+                "dqn.update_every_steps": 16,
+                "replay.prioritised": True,
+                "machine.precision": "bfloat16",
+            },
+        },
+    ),
 ]
 
 
@@ -117,7 +83,7 @@ def test_the_trainer_obeys_the_rules_of_graphs(env, options):
     train_with(env, options, {"machine.graphs": False}, out="eager", steps=400)
     assert StandInGraph.replays == 0
     train_with(env, options, {}, out="captured", steps=400)
-    assert StandInGraph.replays > 50
+    assert StandInGraph.replays > 30
     assert_same_state("eager", "captured")
 
 

@@ -55,11 +55,13 @@ def test_masks_hold_in_warm_up_exploration_targets_and_evaluation():
     ],
     ids=str,
 )
-def test_spaces_train_and_reload(space):
-    settings = {"optimizer.learning_rate": 3e-3, "model.init": "he", "dqn.update_every_steps": 2}
-    policy, env = drl.load(train(lambda: Guess(space), set=settings)), Guess(space)
+@pytest.mark.parametrize("recipe", ["dqn", "ppo", "pqn"])
+def test_spaces_train_and_reload(space, recipe):
+    settings = {"optimizer.learning_rate": 3e-3, "model.init": "he", "optimizer.kind": "adam"}
+    settings |= {"dqn.update_every_steps": 2} if recipe == "dqn" else {}
+    policy, env = drl.load(train(lambda: Guess(space), recipe, set=settings)), Guess(space)
     assert [policy.act(observation) for observation in env.shown] == [-1, 0]
-    assert policy.q_values(env.shown[0]).dtype == np.float32
+    assert (policy.probabilities if recipe == "ppo" else policy.q_values)(env.shown[0]).dtype == np.float32
 
 
 def test_what_is_unsupported_is_refused_by_name():

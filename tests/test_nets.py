@@ -9,7 +9,9 @@ from torch.nn import functional
 from drl import nets
 from drl.agents import DQN
 from drl.core.records import Transitions
+from drl.nets.impala import SpectralConv
 from drl.nets.layers import Dense, PixelConv
+from drl.nets.noise import Noise
 from drl.ops.value_losses import squared_loss
 
 
@@ -99,6 +101,59 @@ def test_rmsprop_is_centred_with_epsilon_inside_the_root():
     assert weight.item() == pytest.approx(-0.1 * 2 / (0.05 * 4 - 0.1**2 + 0.06) ** 0.5)
 
 
+def test_uncentred_rmsprop_starts_its_mean_squares_at_one():
+    weight = torch.zeros(1, requires_grad=True)
+    nets.RMSProp([weight], 0.1, eps=0.07).step([torch.tensor([2.0])])
+    assert weight.item() == pytest.approx(-0.1 * 2 / (0.99 + 0.01 * 4 + 0.07) ** 0.5)
+
+
+def test_radam_agrees_with_pytorch_after_its_first_five_steps():
+    ours, theirs = (torch.zeros(3, requires_grad=True) for _ in range(2))
+    optimizer, reference = nets.RAdam([ours], 0.1), torch.optim.RAdam([theirs], 0.1)
+    for step, gradient in enumerate(torch.linspace(-1, 2, 120).view(40, 3), 1):
+        optimizer.step([gradient])
+        theirs.grad = gradient
+        reference.step()
+        if step == 5:
+            assert not ours.any()
+            theirs.data.zero_()
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+def test_running_moments_equal_those_of_everything_seen():
+    values = torch.from_numpy(np.random.default_rng(0).normal((1000, 0), (3, 1e-3), (500, 2)).astype(np.float32))
+    moments = nets.RunningMoments((2,))
+    for batch in values.split([1, 99, 7, 393]):
+        moments.observe(batch)
+    torch.testing.assert_close(moments.mean, values.mean(0))
+    torch.testing.assert_close(moments.variance, values.var(0, correction=0), rtol=1e-4, atol=0)
+
+
+def test_noisy_layers_add_factorised_noise_only_while_it_is_applied():
+    network = nets.QNetwork(nets.Flatten([4]), 1, head_scale=0)
+    nets.make_noisy(network, 0.5)
+    noise, inputs = Noise(network), torch.tensor([[1.0, 1, 0, 0]])
+    with noise.applied(torch.tensor([[2.0, 3, 5, 7, 7]])):
+        assert network(inputs).item() == 0.25 * 2 * (3 + 5 + 1)
+    assert network(inputs).item() == 0
+    assert (noise.draw(20_000, np.random.default_rng(0)) ** 4).mean() == pytest.approx(1, abs=0.02)
+
+
+def test_impala_pools_as_pytorch_does_and_its_spectral_norms_are_one():
+    plain, pooled = (nets.ImpalaEncoder((4, 84, 60), width=2, spectral_norm=True, pool=pool).eval() for pool in (0, 6))
+    pooled.load_state_dict(plain.state_dict())
+    pixels = torch.randint(256, (2, 4, 84, 60), dtype=torch.uint8)
+    expected = nn.functional.adaptive_max_pool2d(plain(pixels).view(2, 11, 8, 64).permute(0, 3, 1, 2), 6)
+    assert torch.equal(pooled(pixels), expected.permute(0, 2, 3, 1).flatten(1))
+    assert pooled.features == 6 * 6 * 64
+
+    layer = SpectralConv(2, 3, 1, padding=0)
+    layer.weight.data = torch.tensor([[5.0, 1], [0, 2], [1, 1]]).view(3, 2, 1, 1)
+    for _ in range(10):
+        matrix = (layer(torch.eye(2).view(2, 2, 1, 1)) - layer.bias.view(3, 1, 1)).flatten(1)
+    assert torch.linalg.matrix_norm(matrix, 2).item() == pytest.approx(1, abs=1e-4)
+
+
 def tabular_agent(**options):
     network = nets.QNetwork(nets.OneHot(4), 2, bias=False, head_scale=0)
     # The gradient of a squared error is twice the error, so this is a step size of 0.7.
@@ -106,7 +161,7 @@ def tabular_agent(**options):
 
 
 def transition(state, action, reward, following):
-    columns = [[state]], [action], [float(reward)], [0.8], [[following]], [[True, True]]
+    columns = [[state]], [action], [float(reward)], [0.8], [[following]], [[True, True]], [[True, True]]
     return Transitions(*map(torch.tensor, columns))
 
 

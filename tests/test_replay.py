@@ -14,21 +14,26 @@ from toy_envs import Tagged
 
 import drl
 from drl.envs import GymVector
-from drl.memory import FrameStack, Replay, replay
+from drl.memory import FrameStack, Priorities, Replay, replay
 from drl.run import dqn_assembly
 
 GAMMA = 0.5
 
 
 class Fixture:
-    def __init__(self, group_sizes, rows, stack, n_step, seed=0):
+    def __init__(self, group_sizes, rows, stack, n_step, seed=0, prioritised=False):
         self.stack, self.n_step = stack, n_step
         self.rng = np.random.default_rng(seed)
         tags = iter(range(num_envs := sum(group_sizes)))
         self.groups = [GymVector([Tagged(next(tags)) for _ in range(size)]) for size in group_sizes]
         self.stacks = [FrameStack(size, (3,), stack, np.float32) for size in group_sizes]
         options = {"num_envs": num_envs, "stack": stack, "n_step": n_step, "gamma": GAMMA}
-        self.new_replay = lambda: Replay(rows * num_envs, (3,), np.float32, 3, rng=np.random.default_rng(1), **options)
+
+        def new_replay():
+            ranked = {"priorities": Priorities(rows * num_envs)} if prioritised else {}
+            return Replay(rows * num_envs, (3,), np.float32, 3, rng=np.random.default_rng(1), **options, **ranked)
+
+        self.new_replay = new_replay
         self.replay = self.new_replay()
         self.episodes, self.turns = {}, 0
 
@@ -58,7 +63,7 @@ class Fixture:
             end += 1
             total += discount * episode[end].reward
             discount *= 0 if episode[end].terminated or episode[end].life_lost else GAMMA
-        after = self.stack_at(episode, end), episode[end].mask.tolist()
+        after = self.stack_at(episode, end), episode[end].mask.tolist(), episode[t].mask.tolist()
         return self.stack_at(episode, t), episode[t + 1].action, total, discount, *after
 
 
@@ -68,18 +73,54 @@ class Fixture:
     stack=st.integers(1, 4),
     n_step=st.integers(1, 5),
     seed=st.integers(0, 1000),
+    prioritised=st.booleans(),
 )
-def test_samples_equal_the_naive_twin(group_sizes, spare_rows, stack, n_step, seed):
-    fixture = Fixture(group_sizes, stack + n_step + 1 + spare_rows, stack, n_step, seed)
-    for _ in range(40):
-        fixture.play(2)
+def test_samples_equal_the_naive_twin(group_sizes, spare_rows, stack, n_step, seed, prioritised):
+    fixture = Fixture(group_sizes, stack + n_step + 1 + spare_rows, stack, n_step, seed, prioritised)
+    for turn in range(40):
+        fixture.play(50 if turn == 30 else 2)  # once, the whole ring goes by between two draws
         if fixture.replay.ready:
             for sampled in zip(*(column.tolist() for column in fixture.replay.sample(16)), strict=True):
                 assert sampled == fixture.expected(*sampled[0][-3:])
 
 
-def test_every_stored_transition_is_equally_likely():
-    fixture = Fixture([2], rows=20, stack=1, n_step=1)
+@pytest.mark.parametrize("capacity", [1, 31, 33, 1025, 40_001])
+@pytest.mark.parametrize("exponent", [0.2, 1.0])
+def test_priorities_give_the_frequencies_and_weights_of_the_formula(capacity, exponent):
+    rng = np.random.default_rng(0)
+    rows = np.unique([0, capacity - 1, *rng.integers(capacity, size=6)])
+    for errors in (
+        10 ** rng.uniform(-4, -3, len(rows)),
+        10 ** rng.uniform(3, 4, len(rows)),
+        np.logspace(-7, 7, len(rows)),
+    ):
+        priorities = Priorities(capacity, exponent)
+        priorities.update(rows, errors)
+        chances = errors.clip(1e-4, 1e4) ** exponent
+        chances /= chances.sum()
+        counts = np.bincount(priorities.draw(20_000, rng), minlength=capacity)
+        assert counts[rows].sum() == 20_000
+        assert counts[rows] / 20_000 == pytest.approx(chances, abs=0.015)
+        weights = (len(rows) * chances) ** -0.7
+        assert priorities.weights(rows[None], 0.7)[0] == pytest.approx(weights / weights.max(), rel=1e-4)
+
+
+def test_new_rows_rank_highest_and_a_late_error_cannot_revive_an_overwritten_one():
+    fixture = Fixture([1], rows=8, stack=1, n_step=1, prioritised=True)
+    fixture.play(8)
+    old = np.unique(fixture.replay.choose(500))
+    fixture.replay.reprioritise(old, np.full(len(old), 100.0))
+    fixture.play(5)
+    usable = np.unique(fixture.replay.choose(500))
+    assert usable.min() > old.min()
+    fixture.replay.reprioritise(old[old < usable.min()], np.full(np.sum(old < usable.min()), 1e4))
+    counts = Counter(fixture.replay.choose(20_000).tolist())
+    assert [counts[row] * len(usable) / 20_000 for row in usable] == pytest.approx([1] * len(usable), abs=0.08)
+
+
+@pytest.mark.parametrize("prioritised", [False, True])
+def test_every_stored_transition_is_equally_likely(prioritised):
+    fixture = Fixture([2], rows=20, stack=1, n_step=1, prioritised=prioritised)
     fixture.play(55)
     counts = Counter(map(tuple, fixture.replay.sample(60_000).observation.tolist()))
     rows = [[row for (tag, _), episode in fixture.episodes.items() if tag == env for row in episode] for env in (0, 1)]
@@ -91,7 +132,7 @@ def test_every_stored_transition_is_equally_likely():
 @given(turns=st.lists(st.integers(0, 30), min_size=1, max_size=8))
 def test_a_block_changes_only_with_its_revision(turns):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(replay, "_BLOCK_BYTES", 200)
+        patch.setattr(replay, "BLOCK_BYTES", 200)
         fixture = Fixture([2, 1], rows=11, stack=2, n_step=2)
     seen = {}
     for count in turns:

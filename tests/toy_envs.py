@@ -166,3 +166,46 @@ class FakeAle:
         terminated, truncated = self.lives == 0, self.steps >= self.limit
         self.over = terminated | truncated
         return self.frames(), 7 * moving.astype(np.int32), terminated, truncated, {"lives": self.lives.copy()}
+
+
+class Aim(gym.Env):
+    """Shows a number near a million, and pays for an action near one of two far corners of an odd box."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = spaces.Box(np.array([[100.0, -1e-3]]), np.array([[300.0, 1e-3]]), dtype=np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.choice([-1, 1])
+        return np.array([1e6 + 1000 * self.side]), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        miss = ((action[0, 0] - 200) / 100 - 0.5 * self.side) ** 2 + (action[0, 1] / 1e-3 + 0.5 * self.side) ** 2
+        return np.array([1e6]), -1000 * miss, True, False, {}
+
+
+class Gamble(Loop):
+    """One pull of a lever. Action 0 pays 2 for sure, and action 1 pays 8 three times in four, and otherwise -8."""
+
+    def step(self, action):
+        return 0, 2.0 if action == 0 else 8.0 if self.np_random.random() < 0.75 else -8.0, True, False, {}
+
+
+class Fragile(gym.Wrapper):
+    """CartPole, which fails after 100 steps as FRAGILE says: by raising, or by ending its process."""
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1").unwrapped)
+        self.steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 100 and (how := os.environ.get("FRAGILE")):
+            if how == "exit":
+                os._exit(7)
+            raise OSError("the robot's arm came off")
+        return self.env.step(action)
+
+
+gym.register("Fragile-v0", lambda: Fragile(), max_episode_steps=500)

@@ -1,29 +1,35 @@
-"""Deep Q-learning. With a linear or tabular network it is Q-learning with replay."""
+"""Deep Q-learning. With a linear or tabular network it is Q-learning with replay, and with every switch on, Rainbow."""
 
 import math
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drl.agents.metrics import Metrics
-from drl.core.records import State, Transitions
-from drl.nets import Optimizer, TargetNetwork
+from drl.core.records import Array, State, Transitions
+from drl.nets import ImplicitHead, Optimizer, QNetwork, TargetNetwork
+from drl.nets.noise import Noise
 from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import masked
-from drl.ops.value_losses import ValueLoss, huber_loss, q_learning_target, value_of
+from drl.ops.value_losses import Munchausen, ValueLoss, huber_loss, outputs_of
 
 
 class DQN:
-    """`act` and `update` touch only tensors, so the caller may capture them as graphs."""
+    """`act` and `update` touch only tensors, so the caller may capture them as graphs.
+
+    What they need of chance comes as arguments, from `draw_for_acting` and `draw_for_update`.
+    """
 
     def __init__(
         self,
-        network: nn.Module,
+        network: QNetwork,
         optimizer: Optimizer,
         *,
         batch_size: int = 32,
         loss: ValueLoss = huber_loss,
         double: bool = False,
+        munchausen: Munchausen | None = None,
         target_mix: float = 1.0,
         max_gradient_norm: float = math.inf,
     ) -> None:
@@ -32,35 +38,74 @@ class DQN:
         self.optimizer = optimizer
         self.batch_size = batch_size
         self.device = optimizer.parameters[0].device
-        self._loss = loss
-        self._loss_weights = torch.full((batch_size,), 1 / batch_size, dtype=torch.float32, device=self.device)
-        self._double = double
+        self._head, self._loss = network.returns, loss
+        self._even_weights = torch.full((batch_size,), 1 / batch_size, dtype=torch.float32, device=self.device)
+        self._double, self._munchausen = double, munchausen
+        self._noise, self._target_noise = Noise(network), Noise(self.target.network)
         self._max_gradient_norm = max_gradient_norm
         self._metrics = Metrics(("q", "loss", "gradient_norm"), self.device)
 
+    def draw_for_acting(self, rng: np.random.Generator) -> list[Array]:
+        return [self._noise.draw(1, rng)] if self._noise.size else []
+
+    def draw_for_update(self, samples: int, rng: np.random.Generator) -> dict[str, Array]:
+        drawn = {}
+        if self._noise.size:  # for each gradient step, then for choosing and for valuing the next actions
+            drawn["noise"] = self._noise.draw(samples // self.batch_size + 2, rng)
+        if isinstance(self._head, ImplicitHead):  # for the network, then for its target
+            drawn["fractions"] = rng.random((2, samples, self._head.atoms), np.float32)
+        return drawn
+
     @torch.no_grad()
-    def act(self, observations: Tensor, mask: Tensor) -> Tensor:
+    def act(self, observations: Tensor, mask: Tensor, noise: Tensor | None = None) -> Tensor:
         """The best legal action for each observation."""
-        return masked(self.network(observations), mask).argmax(1)
+        with self._noise.applied(noise):
+            return self.network(observations, mask).argmax(1)
 
-    def update(self, batch: Transitions[Tensor]) -> None:
-        """One gradient step for every `batch_size` transitions. They share one pass of the target network."""
-        with torch.no_grad():
-            next_q = self.target(batch.next_observation)
-            choosing_q = self.network(batch.next_observation) if self._double else next_q
-            targets = q_learning_target(batch.reward, batch.discount, next_q, batch.next_mask, choosing_q)
+    def update(
+        self,
+        batch: Transitions[Tensor],
+        weights: Tensor | None = None,
+        noise: Tensor | None = None,
+        fractions: Tensor | None = None,
+    ) -> Tensor | None:
+        """One gradient step for every `batch_size` transitions. They share one pass of the target network.
 
-        for start in range(0, len(targets), self.batch_size):
+        Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
+        """
+        targets, errors = self._targets(batch, noise, None if fractions is None else fractions[1]), []
+        for number, start in enumerate(range(0, len(targets), self.batch_size)):
             rows = slice(start, start + self.batch_size)
-            q = value_of(self.network(batch.observation[rows]), batch.action[rows])
-            losses = self._loss(q, targets[rows])
-            gradients = self.optimizer.gradients(losses, self._loss_weights)
+            at = None if fractions is None else fractions[0, rows]
+            with self._noise.applied(noise, number):
+                outputs = outputs_of(self.network.outputs(batch.observation[rows], at), batch.action[rows])
+            losses = self._head.losses(outputs, targets[rows], at, self._loss)
+            shares = self._even_weights if weights is None else self._even_weights * weights[rows]
+            gradients = self.optimizer.gradients(losses, shares)
+            outputs, losses = outputs.detach(), losses.detach()
+            if weights is not None:
+                errors.append(self._head.errors(outputs, targets[rows], losses))
             measured = rows.stop >= len(targets)  # the last step alone is enough for a chart
             if measured or self._max_gradient_norm < math.inf:
                 norm = clip_gradients(gradients, self._max_gradient_norm)
             if measured:
-                self._metrics.add(torch.stack([q.detach().mean(), losses.detach().mean(), norm]))
+                self._metrics.add(torch.stack([self._head.values(outputs).mean(), losses.mean(), norm]))
             self.optimizer.step(gradients)
+        return torch.cat(errors) if errors else None
+
+    @torch.no_grad()
+    def _targets(self, batch: Transitions[Tensor], noise: Tensor | None, fractions: Tensor | None) -> Tensor:
+        head, target, munchausen = self._head, self.target.network, self._munchausen
+        with self._noise.applied(noise, -2), self._target_noise.applied(noise, -1):
+            following = target.outputs(batch.next_observation, fractions)
+            # In double Q-learning the online network chooses the next action, and the target only values it.
+            choosing_q = self.network(batch.next_observation) if self._double else head.values(following)
+            choosing_q, following = masked(choosing_q, batch.next_mask), head.mixable(following)
+            if munchausen is None:
+                return head.target(batch.reward, batch.discount, outputs_of(following, choosing_q.argmax(1)))
+            bonus = munchausen.bonus(target(batch.observation, batch.mask), batch.action)
+            following, entropy_bonus = munchausen.soft_expectation(following, choosing_q)
+            return head.target(batch.reward + bonus + batch.discount * entropy_bonus, batch.discount, following)
 
     def take_metrics(self) -> dict[str, float]:
         return self._metrics.take()

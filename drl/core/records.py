@@ -46,6 +46,7 @@ class Transitions(NamedTuple, Generic[Column]):
     discount: Column  # γ to the power of the steps summed, or 0 after a terminal state
     next_observation: Column
     next_mask: Column
+    mask: Column
 
 
 class Experience(NamedTuple):

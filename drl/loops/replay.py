@@ -1,6 +1,7 @@
 """The loop of agents that learn from a replay."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from drl.agents import DQN
 from drl.core.capture import Captured
 from drl.core.records import Array, Episode, State, Transitions
-from drl.core.schedules import Schedule
+from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
 from drl.loops.actors import Actor, Actors, ended_episodes
 from drl.memory import Replay
@@ -19,6 +20,13 @@ from drl.ops.masks import epsilon_greedy
 # These bound its memory, and the number of graphs: each length of burst has its own.
 _BURST_UPDATES = 8
 _BURST_SAMPLES = 1024
+_FULL_CORRECTION = constant(1.0)
+
+
+class _Burst(NamedTuple):
+    starts: Array
+    transitions: Transitions[Array]
+    keywords: dict[str, Array]  # the rest of what the agent's update takes
 
 
 class ReplayLoop:
@@ -36,6 +44,7 @@ class ReplayLoop:
         *,
         epsilon: Schedule,
         learning_rate: Schedule,
+        importance_exponent: Schedule = _FULL_CORRECTION,
         warmup_steps: int,
         update_every_steps: float,
         target_sync_updates: int,
@@ -45,6 +54,7 @@ class ReplayLoop:
         self.agent, self.replay = agent, replay
         self.epsilon, self.learning_rate = epsilon, learning_rate
         self.steps = self.updates = self.syncs = self._turns = 0
+        self._importance_exponent = importance_exponent
         self._warmup_steps = warmup_steps
         self._update_every_steps = update_every_steps
         self._target_sync_updates = target_sync_updates
@@ -53,6 +63,8 @@ class ReplayLoop:
         self._replay_on_device = replay.device.type == agent.device.type
         self._actors = Actors(groups, agent.act, agent.device, graphs)
         self._learn = Captured(self._update_from, agent.device, graphs)
+        self._keywords: list[str] = []
+        self._unranked: dict[str, Array] = {}  # the latest burst's starts and, once they are read, its errors
 
     def __iter__(self) -> Iterator[list[Episode]]:
         while True:
@@ -64,9 +76,10 @@ class ReplayLoop:
         self._turns += 1
         bursts = self._draw_bursts()
         burst = next(bursts, None)  # drawn while the emulators are still running
+        acting_noise = self.agent.draw_for_acting(self._rng)
 
         step = group.recv()
-        actor.see(step.observation, step.first, step.mask)
+        actor.see(step.observation, step.first, step.mask, *acting_noise)
         while burst is not None:  # queued behind acting, and not waited for
             self._run_burst(burst)
             burst = next(bursts, None)
@@ -75,29 +88,46 @@ class ReplayLoop:
         self.replay.add(step, actor.stack.newest)
         return ended_episodes(step, steps_before)
 
-    def _draw_bursts(self) -> Iterator[Transitions[Array]]:
+    def _draw_bursts(self) -> Iterator[_Burst]:
         """The updates that the step count calls for. No burst reaches across a sync of the target."""
         due = int((self.steps - self._warmup_steps) / self._update_every_steps)
         while self.updates < due and self.replay.ready:
             until_sync = self._target_sync_updates - self.updates % self._target_sync_updates
             length = min(due - self.updates, until_sync, self._longest_burst)
-            burst = self.replay.draw(length * self.agent.batch_size)
-            if not self._replay_on_device:  # a replay in host memory sends frames, not row numbers
-                gathered = self.replay.gather(Transitions(*map(torch.from_numpy, burst)))
-                burst = Transitions(*(column.numpy() for column in gathered))
-            yield burst
+            yield self._draw_burst(length)
 
-    def _run_burst(self, burst: Transitions[Array]) -> None:
+    def _draw_burst(self, updates: int) -> _Burst:
+        replay, starts = self.replay, self.replay.choose(updates * self.agent.batch_size)
+        transitions, keywords = replay.describe(starts), self.agent.draw_for_update(len(starts), self._rng)
+        if replay.priorities:
+            batches = starts.reshape(updates, -1) % replay.capacity
+            keywords["weights"] = replay.priorities.weights(batches, self._importance_exponent(self.steps)).ravel()
+        if not self._replay_on_device:  # a replay in host memory sends frames, not row numbers
+            gathered = replay.gather(Transitions(*map(torch.from_numpy, transitions)))
+            transitions = Transitions(*(column.numpy() for column in gathered))
+        return _Burst(starts, transitions, keywords)
+
+    def _run_burst(self, burst: _Burst) -> None:
+        if self._unranked:  # one burst late, so that the host need not wait for the device
+            self.replay.reprioritise(**self._read_errors())
         self.agent.optimizer.set_learning_rate(self.learning_rate(self.steps))
-        self._learn(*burst)
-        self.updates += len(burst.action) // self.agent.batch_size
+        self._keywords = list(burst.keywords)
+        self._learn(*burst.keywords.values(), *burst.transitions)
+        self._unranked = {"starts": burst.starts} if self.replay.priorities else {}
+        self.updates += len(burst.starts) // self.agent.batch_size
         if self.updates % self._target_sync_updates == 0:
             self.agent.target.sync()
             self.syncs += 1
 
-    def _update_from(self, *columns: Tensor) -> None:
-        batch = Transitions(*columns)
-        self.agent.update(self.replay.gather(batch) if self._replay_on_device else batch)
+    def _update_from(self, *arguments: Tensor) -> Tensor | None:
+        batch = Transitions(*arguments[len(self._keywords) :])
+        batch = self.replay.gather(batch) if self._replay_on_device else batch
+        return self.agent.update(batch, **dict(zip(self._keywords, arguments, strict=False)))
+
+    def _read_errors(self) -> dict[str, Array]:
+        if "errors" not in self._unranked:
+            self._unranked["errors"] = self._learn.result()
+        return self._unranked
 
     def take_metrics(self) -> dict[str, float]:
         schedules = {"epsilon": self.epsilon(self.steps), "learning_rate": self.learning_rate(self.steps)}
@@ -121,12 +151,13 @@ class ReplayLoop:
             "rng": self._rng.bit_generator.state,
             "agent": self.agent.state_dict(),
             "replay": self.replay.state_dict(),
+            **({"unranked": self._read_errors()} if self._unranked else {}),
             **self._actors.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.steps, self.updates, self.syncs = state["steps"], state["updates"], state["syncs"]
-        self._turns = state["turns"]
+        self._turns, self._unranked = state["turns"], state.get("unranked", {})
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.replay.load_state_dict(state["replay"])

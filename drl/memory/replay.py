@@ -11,6 +11,7 @@ from torch import Tensor
 
 from drl.core.records import Array, Block, State, TimeStep, Transitions, any_true
 from drl.memory.frames import BLOCK_BYTES, as_words, empty_frames
+from drl.memory.priorities import Priorities
 from drl.ops.returns import n_step_return
 
 _MAX_REDRAWS = 1000
@@ -21,7 +22,7 @@ class Replay:
     or a group at a time, so an environment's next row is always `num_envs` further on.
 
     Frames live on `device`. The few bytes that go with each stay on the host, where drawing a batch is cheap
-    and overlaps with the emulators. So sampling has two halves: `draw` on the host, `gather` on the device.
+    and overlaps with the emulators. So `choose` and `describe` run on the host, and `gather` on the device.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Replay:
         n_step: int = 1,
         gamma: float = 0.99,
         clip_rewards: bool = False,
+        priorities: Priorities | None = None,
         device: torch.device | str = "cpu",
         rng: np.random.Generator | None = None,
     ) -> None:
@@ -44,6 +46,8 @@ class Replay:
         self.capacity = capacity - capacity % num_envs
         self.device = torch.device(device)
         self.written = 0
+        self.priorities = priorities
+        self._ranked = range(0)  # the starts that have priorities, numbered as they were written
         self._num_envs, self._stack, self._n_step = num_envs, stack, n_step
         self._gamma, self._clip_rewards = gamma, clip_rewards
         self._rng = rng or np.random.default_rng()
@@ -97,13 +101,14 @@ class Replay:
         self.written += count
 
     def sample(self, count: int) -> Transitions[Tensor]:
-        """Uniformly random transitions, on the replay's device."""
-        return self.gather(Transitions(*(torch.from_numpy(x).to(self.device) for x in self.draw(count))))
+        """Random transitions, on the replay's device."""
+        return self.gather(
+            Transitions(*(torch.from_numpy(x).to(self.device) for x in self.describe(self.choose(count))))
+        )
 
-    def draw(self, count: int) -> Transitions[Array]:
-        """Uniformly random transitions, with the row numbers of each stack in place of its frames."""
-        columns = self._columns
-        starts = self._draw_starts(count)
+    def describe(self, starts: Array) -> Transitions[Array]:
+        """The transitions from those rows, with the row numbers of each stack in place of its frames."""
+        columns, starts = self._columns, starts % self.capacity
         window = (starts + self._ahead) % self.capacity
         first = columns["age"][window] == 0
         reward, discount, steps = n_step_return(
@@ -111,8 +116,8 @@ class Replay:
         )
         ends = (starts + steps * self._num_envs) % self.capacity
         action = columns["action"][window[0]].astype(np.int64)
-        next_mask = columns["mask"].take(ends, axis=0)
-        return Transitions(self._stack_rows(starts), action, reward, discount, self._stack_rows(ends), next_mask)
+        masks = columns["mask"].take(ends, axis=0), columns["mask"].take(starts, axis=0)
+        return Transitions(self._stack_rows(starts), action, reward, discount, self._stack_rows(ends), *masks)
 
     def gather(self, drawn: Transitions[Tensor]) -> Transitions[Tensor]:
         """Swaps row numbers for frames. It may be captured, and must run before the next `add`."""
@@ -122,20 +127,39 @@ class Replay:
 
         return drawn._replace(observation=stacks(drawn.observation), next_observation=stacks(drawn.next_observation))
 
-    def _draw_starts(self, count: int) -> Array:
+    def choose(self, count: int) -> Array:
+        """Rows that start transitions, numbered as they were written: uniformly, or by their priorities."""
         if not self.ready:
             raise ValueError(f"too little to sample: add {self._n_step + 2} rows for each environment first")
         overwritten = self.written - self.capacity
         oldest = overwritten + (self._stack - 1) * self._num_envs if overwritten > 0 else 0
         newest = self.written - self._n_step * self._num_envs
+        if self.priorities:
+            self._rank(self.priorities, range(oldest, newest))
+            return oldest + (self.priorities.draw(count, self._rng) - oldest) % self.capacity
         starts = self._rng.integers(oldest, newest, count)
-        # A final observation starts no transition. At most every other row is one, so redrawing soon ends.
-        for _ in range(_MAX_REDRAWS):
-            final = self._columns["age"][(starts + self._num_envs) % self.capacity] == 0
-            if not any_true(final):
-                return starts % self.capacity
+        for _ in range(_MAX_REDRAWS):  # at most every other row is final, so this soon ends
+            if not any_true(final := self._is_final(starts)):
+                return starts
             starts[final] = self._rng.integers(oldest, newest, np.count_nonzero(final))
         raise ValueError("nothing to sample: nearly every row is marked as the first of an episode")
+
+    def reprioritise(self, starts: Array, errors: Array) -> None:
+        """Those that have left the replay since they were chosen are passed over."""
+        assert self.priorities is not None
+        kept = starts >= self._ranked.start
+        self.priorities.update(starts[kept] % self.capacity, errors[kept])
+
+    def _rank(self, priorities: Priorities, usable: range) -> None:
+        ranked, self._ranked = self._ranked, usable
+        if len(gone := np.arange(ranked.start, min(ranked.stop, usable.start))):
+            priorities.remove(gone % self.capacity)
+        if len(new := np.arange(max(ranked.stop, usable.start), usable.stop)):
+            priorities.admit(new[~self._is_final(new)] % self.capacity)
+
+    def _is_final(self, rows: Array) -> Array:
+        """An episode's final observation starts no transition."""
+        return self._columns["age"][(rows + self._num_envs) % self.capacity] == 0
 
     def _stack_rows(self, rows: Array) -> Array:
         if self._stack == 1:
@@ -151,11 +175,17 @@ class Replay:
             stop = min(start + self._rows_per_block, len(self))
             rows_added_since = 0 if start < cursor <= stop else (cursor - stop) % self.capacity
             blocks[str(start)] = Block(self.written - rows_added_since, partial(self._read, slice(start, stop)))
-        return {"written": self.written, "rng": self._rng.bit_generator.state, "blocks": blocks}
+        state = {"written": self.written, "rng": self._rng.bit_generator.state, "blocks": blocks}
+        if self.priorities:
+            state |= {"priorities": self.priorities.state_dict(), "ranked": [self._ranked.start, self._ranked.stop]}
+        return state
 
     def load_state_dict(self, state: State) -> None:
         self.written = state["written"]
         self._rng.bit_generator.state = state["rng"]
+        if self.priorities:
+            self.priorities.load_state_dict(state["priorities"])
+            self._ranked = range(*state["ranked"])
         for start, block in state["blocks"].items():
             arrays = block.read()
             rows = slice(int(start), int(start) + len(arrays["frames"]))

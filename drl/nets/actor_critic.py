@@ -48,7 +48,7 @@ class ActorCriticNetwork(nn.Module):
         """The distribution's parameters, and the values in a column."""
         if self.observations is not None:
             observations = self.observations(observations)
-        features = encode(self.encoder, observations, self._bfloat16)
+        features = encode(self.encoder, self._bfloat16, observations)
         parameters = self.actor(features)
         if self.log_std is not None:
             parameters = torch.cat([parameters, self.log_std.expand_as(parameters)], 1)
@@ -57,7 +57,7 @@ class ActorCriticNetwork(nn.Module):
         if self.critic is None:
             return parameters, torch.zeros_like(parameters[:, :1])
         if self.critic_encoder is not None:
-            features = encode(self.critic_encoder, observations, self._bfloat16)
+            features = encode(self.critic_encoder, self._bfloat16, observations)
         return parameters, self.critic(features)
 
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -38,7 +38,8 @@ class Flatten(Encoder):
         self.scale = scale
 
     def forward(self, observations: Tensor) -> Tensor:
-        vectors = observations.flatten(1).float()
+        vectors = observations.flatten(1)
+        vectors = vectors if vectors.is_floating_point() else vectors.float()
         return vectors if self.scale == 1 else vectors * self.scale
 
 
@@ -105,28 +106,28 @@ class ConvEncoder(Encoder):
         return images.permute(0, 2, 3, 1).flatten(1)  # the order in memory, so nothing is copied
 
 
-def encode(encoder: Encoder, observations: Tensor, bfloat16: bool) -> Tensor:
+def encode(encoder: nn.Module, bfloat16: bool, inputs: Tensor, *more: Tensor | None) -> Tensor:
     """With `bfloat16`, an encoder in training mode runs at that precision. Weights and features stay float32."""
     if not (bfloat16 and encoder.training):
-        return encoder(observations)
+        return encoder(inputs, *more)
     # Autocast's cache of converted weights would go stale inside a captured graph.
-    with torch.autocast(observations.device.type, torch.bfloat16, cache_enabled=False):
-        features = encoder(observations)
+    with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):
+        features = encoder(inputs, *more)
     return features.float() if features.is_floating_point() else features
 
 
-def he_initialise(encoder: Encoder) -> None:
+def he_initialise(encoder: nn.Module) -> None:
     """Keeps the signal's size through ReLU layers. PyTorch's default shrinks it at each."""
     _initialise(encoder, lambda weight: nn.init.kaiming_normal_(weight, nonlinearity="relu"))
 
 
-def orthogonally_initialise(encoder: Encoder) -> None:
+def orthogonally_initialise(encoder: nn.Module) -> None:
     """The same size of weights, with each layer's rows at right angles. Published PPO and A2C start so."""
     _initialise(encoder, lambda weight: weight.copy_(nn.init.orthogonal_(torch.empty(weight.shape), math.sqrt(2))))
 
 
 @torch.no_grad()
-def _initialise(encoder: Encoder, fill: Callable[[Tensor], Tensor]) -> None:
+def _initialise(encoder: nn.Module, fill: Callable[[Tensor], Tensor]) -> None:
     for layer in encoder.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.is_meta:  # that has nothing to fill
             fill(layer.weight)

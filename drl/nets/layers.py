@@ -12,11 +12,15 @@ class Dense(nn.Linear):
     """A linear layer that reads integers as the binary vector with ones at those indices, without building it."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.is_floating_point():
-            return functional.linear(inputs, self.weight, self.bias)
-        columns = functional.embedding(inputs, self.weight.T)
-        columns = columns.sum(1) if inputs.ndim == 2 else columns
-        return columns if self.bias is None else columns + self.bias
+        return dense(inputs, self.weight, self.bias)
+
+
+def dense(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if inputs.is_floating_point():
+        return functional.linear(inputs, weight, bias)
+    columns = functional.embedding(inputs, weight.T)
+    columns = columns.sum(1) if inputs.ndim == 2 else columns
+    return columns if bias is None else columns + bias
 
 
 class PixelConv(nn.Conv2d):

@@ -4,14 +4,15 @@ from torch import Tensor, nn
 
 from drl.nets.encoders import Encoder, encode
 from drl.nets.layers import Dense
+from drl.nets.q_heads import ImplicitHead, ScalarHead
 from drl.ops.masks import masked
 
 
 class QNetwork(nn.Module):
     """An encoder and one linear layer, whose initial weights are PyTorch's times `head_scale`.
 
+    `returns` says what that layer's outputs stand for. By default they are the values themselves.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
-    With `bfloat16` the encoder runs at that precision in training mode. Weights and values stay float32.
     """
 
     def __init__(
@@ -19,22 +20,36 @@ class QNetwork(nn.Module):
         encoder: Encoder,
         num_actions: int,
         *,
+        returns: ScalarHead | None = None,
         dueling: bool = False,
         bias: bool = True,
         head_scale: float = 1.0,
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
-        self.encoder = encoder
-        self.head = Dense(encoder.features, num_actions + dueling, bias)
-        self.dueling = dueling
-        self._mixed_precision = bfloat16
+        self.encoder, self.returns = encoder, returns or ScalarHead()
+        self.dueling, self._streams = dueling, num_actions + dueling
+        if isinstance(returns, ImplicitHead):
+            self.head = Dense(returns.features, self._streams, bias)
+        else:
+            self.head = Dense(encoder.features, self._streams * self.returns.atoms, bias)
+        self._bfloat16 = bfloat16
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
 
+    def outputs(self, observations: Tensor, fractions: Tensor | None = None) -> Tensor:
+        """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""
+        features = encode(self.encoder, self._bfloat16, observations)
+        if isinstance(self.returns, ImplicitHead):
+            features = encode(self.returns, self._bfloat16, features, fractions)
+            outputs = self.head(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
+        else:
+            outputs = self.head(features).view(-1, self._streams, self.returns.atoms)
+        if not self.dueling:
+            return outputs
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
-        values = self.head(encode(self.encoder, observations, self._mixed_precision))
-        if self.dueling:
-            value, advantages = values[:, :1], values[:, 1:]
-            values = value + advantages - advantages.mean(1, keepdim=True)
+        values = self.returns.values(self.outputs(observations))
         return values if mask is None else masked(values, mask)

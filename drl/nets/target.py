@@ -1,17 +1,20 @@
 """A lagging copy of a network, to bootstrap from."""
 
 import copy
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from drl.core.records import State
 
+Network = TypeVar("Network", bound=nn.Module)
 
-class TargetNetwork:
+
+class TargetNetwork(Generic[Network]):
     """Each `sync` moves the copy by `mix` towards the original: 1 is a hard copy, less is Polyak averaging."""
 
-    def __init__(self, online: nn.Module, mix: float = 1.0) -> None:
+    def __init__(self, online: Network, mix: float = 1.0) -> None:
         if not 0 < mix <= 1:
             raise ValueError(f"mix must be above 0 and at most 1, not {mix}")
         self.online = online

@@ -1,12 +1,10 @@
 """Targets and losses for action values. Losses are unreduced: one number for each transition."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.nn import functional
-
-from drl.ops.masks import masked
 
 ValueLoss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
@@ -15,11 +13,32 @@ def value_of(q_values: Tensor, actions: Tensor) -> Tensor:
     return q_values.gather(1, actions.unsqueeze(1)).squeeze(1)
 
 
-def q_learning_target(
-    reward: Tensor, discount: Tensor, next_q: Tensor, next_mask: Tensor, choosing_q: Tensor
-) -> Tensor:
-    """`choosing_q` picks the next action and `next_q` values it. They differ in double Q-learning."""
-    return reward + discount * value_of(next_q, masked(choosing_q, next_mask).argmax(1))
+def outputs_of(outputs: Tensor, actions: Tensor) -> Tensor:
+    """[batch, action, atom] to [batch, atom]."""
+    return outputs.gather(1, actions.view(-1, 1, 1).expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
+class Munchausen(NamedTuple):
+    """Adds the policy's own log-probability to the reward (Vieillard et al., 2020), which widens action gaps.
+
+    The policy is a softmax of masked values at `temperature`.
+    """
+
+    temperature: float = 0.03
+    weight: float = 0.9
+
+    def bonus(self, q_values: Tensor, actions: Tensor) -> Tensor:
+        return self.weight * (self.temperature * value_of(self._logits(q_values).log_softmax(1), actions)).clamp(min=-1)
+
+    def soft_expectation(self, outputs: Tensor, q_values: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs averaged over the policy's actions, and what its entropy is worth."""
+        log_policy = self._logits(q_values).log_softmax(1)
+        policy = log_policy.exp()
+        return (policy.unsqueeze(2) * outputs).sum(1), -self.temperature * (policy * log_policy).sum(1)
+
+    def _logits(self, q_values: Tensor) -> Tensor:
+        """The floor keeps an illegal action's logit finite."""
+        return ((q_values - q_values.amax(1, keepdim=True)) / self.temperature).clamp(min=-1e30)
 
 
 def squared_loss(prediction: Tensor, target: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class Config(Section):
 class DeepConfig(Config):
     """What every algorithm that trains a network by gradient descent has."""
 
-    network: Annotated[str, sections.built_in_or_own("tabular", "linear", "mlp", "cnn")]
+    network: Annotated[str, sections.built_in_or_own("tabular", "linear", "mlp", "cnn", "impala")]
     model: sections.Model
     optimizer: sections.Optimizer
     envs: sections.Envs
@@ -79,7 +79,7 @@ class DeepConfig(Config):
 
     @property
     def convolves(self) -> bool:
-        return self.network == "cnn"
+        return self.network in ("cnn", "impala")
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
@@ -87,6 +87,8 @@ class DeepConfig(Config):
             raise ValueError("envs.groups cannot be more than num_envs")
         if self.log.updates:
             raise ValueError("--explain is for one-step classic agents, such as q-learning")
+        if self.network != "impala" and (self.model.width > 1 or self.model.spectral_norm or self.model.pool):
+            raise ValueError("model.width, model.spectral_norm and model.pool are for --network impala")
         if self.machine.env_processes and self.protocol != "none":
             raise ValueError("machine.env_processes is for Python environments: emulators have threads of their own")
         return self
@@ -96,6 +98,15 @@ class DQNConfig(DeepConfig):
     algorithm: Literal["dqn"] = "dqn"
     dqn: sections.DQN
     replay: sections.Replay
+
+    @model_validator(mode="after")
+    def _head_has_features(self) -> Self:
+        if self.dqn.head == "implicit" and self.network in ("tabular", "linear"):
+            raise ValueError(
+                f"dqn.head=implicit needs hidden layers, which a {self.network} network lacks. "
+                "Use --network mlp, or dqn.head=quantile"
+            )
+        return self
 
 
 class RolloutConfig(DeepConfig):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from drl import nets
+from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
 from drl.ops.value_losses import ValueLoss, huber_loss, squared_loss
@@ -44,7 +45,15 @@ def build_learner(config: DeepConfig, spaces: Spaces, device: torch.device) -> t
 
 
 def value_loss(name: str) -> ValueLoss:
-    return {"huber": huber_loss, "squared": squared_loss}.get(name) or locate(name)
+    return {"huber": huber_loss, "squared": squared_loss}.get(name) or own_loss(name, arguments=2)
+
+
+def own_loss(name: str, arguments: int) -> Callable[..., torch.Tensor]:
+    loss = locate(name)
+    result = loss(*torch.full((arguments, 2), -1.0))
+    if getattr(result, "shape", None) != (2,):
+        raise UserError(f"{name} must return one loss for each transition. Leave the mean to the trainer.")
+    return loss
 
 
 def build_groups(config: DeepConfig, source: EnvSource, cores: int) -> list[ResumableEnvs]:

@@ -7,7 +7,8 @@ from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.loops import ReplayLoop
-from drl.memory import Replay
+from drl.memory import Priorities, Replay
+from drl.ops.value_losses import Munchausen
 from drl.run import machine
 from drl.run.config import DQNConfig
 from drl.run.deep_parts import build_groups, build_learner, checkpoint_bytes, value_loss
@@ -31,12 +32,14 @@ def build_trainer(config: DQNConfig, source: EnvSource, cores: int) -> Trainer:
 
 def build_agent(config: DQNConfig, spaces: Spaces, device: torch.device) -> DQN:
     network, optimizer = build_learner(config, spaces, device)
+    munchausen = Munchausen(config.dqn.munchausen_temperature, config.dqn.munchausen_weight)
     return DQN(
         network,
         optimizer,
         batch_size=config.dqn.batch_size,
         loss=value_loss(config.dqn.loss),
         double=config.dqn.double,
+        munchausen=munchausen if config.dqn.munchausen else None,
         target_mix=config.dqn.target_mix,
         max_gradient_norm=config.optimizer.max_gradient_norm,
     )
@@ -48,6 +51,7 @@ def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> 
         raise UserError(f"replay.capacity must be at least {smallest}, with this num_envs and dqn.n_step.")
     frame_shape = spaces.frame_shape(stack)
     needed = capacity * Replay.bytes_per_step(frame_shape, spaces.dtype, spaces.num_actions)
+    where = place_replay(needed, device, config.machine.replay)
     return Replay(
         capacity,
         frame_shape,
@@ -58,7 +62,8 @@ def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> 
         n_step=config.dqn.n_step,
         gamma=config.gamma,
         clip_rewards=source.protocol is not None,
-        device=place_replay(needed, device, config.machine.replay),
+        priorities=Priorities(capacity, config.replay.priority_exponent) if config.replay.prioritised else None,
+        device=where,
         rng=generator(config.seed, Stream.SAMPLING),
     )
 
@@ -83,6 +88,7 @@ def build_loop(config: DQNConfig, source: EnvSource, device: torch.device, cores
         replay,
         epsilon=config.schedule(config.dqn.epsilon),
         learning_rate=config.schedule(config.optimizer.learning_rate),
+        importance_exponent=config.schedule(config.replay.importance_exponent),
         warmup_steps=config.dqn.warmup_steps,
         update_every_steps=config.dqn.update_every_steps,
         target_sync_updates=max(1, round(config.dqn.target_sync_steps / config.dqn.update_every_steps)),

@@ -9,7 +9,9 @@ from drl import nets
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import Spaces
-from drl.run.config import ActorCriticConfig, Config, DeepConfig
+from drl.nets.impala import SpectralConv
+from drl.run import sections
+from drl.run.config import ActorCriticConfig, Config, DeepConfig, DQNConfig
 from drl.run.machine import torch_settings
 from drl.run.user_parts import locate
 
@@ -36,14 +38,39 @@ def build_linear_network(config: Config, spaces: Spaces) -> nets.QNetwork:
 
 
 def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetwork:
-    encoder = _build_encoder(config, spaces)
-    head_scale = 0.0 if config.network == "tabular" else 0.1 if config.model.init == "he" else 1.0
-    options = {"dueling": config.model.dueling, "bias": _needs_bias(encoder), "bfloat16": bfloat16}
-    return nets.QNetwork(encoder, spaces.num_actions, head_scale=head_scale, **options)
+    dqn, hidden = config.dqn if isinstance(config, DQNConfig) else None, config.model.hidden
+    # An implicit head takes over the last hidden layer, unless it would then be scaling the raw observation.
+    takes_a_layer = dqn and dqn.head == "implicit" and (config.convolves or config.has_own_network or len(hidden) > 1)
+    encoder = _build_encoder(config, spaces, hidden[:-1] if takes_a_layer else hidden)
+    network = nets.QNetwork(
+        encoder,
+        spaces.num_actions,
+        returns=_build_head(config, dqn, encoder, hidden[-1:] if takes_a_layer else []) if dqn else None,
+        dueling=config.model.dueling,
+        bias=_needs_bias(encoder),
+        head_scale=0.0 if config.network == "tabular" else 0.1 if config.model.init == "he" else 1.0,
+        bfloat16=bfloat16,
+    )
+    if dqn and dqn.noisy:
+        nets.make_noisy(network, dqn.noisy_std)
+    return network
+
+
+def _build_head(config: DeepConfig, dqn: sections.DQN, encoder: nets.Encoder, hidden: list[int]) -> nets.ScalarHead:
+    if dqn.head == "categorical":
+        reach = 100 if config.protocol == "none" else 10  # Atari's rewards are clipped and sparse
+        return nets.CategoricalHead(dqn.atoms, *(dqn.value_range or (-reach, reach)))
+    if dqn.head == "quantile":
+        return nets.QuantileHead(dqn.quantiles, dqn.kappa)
+    if dqn.head == "implicit":
+        head = nets.ImplicitHead(encoder.features, hidden, dqn.quantiles, dqn.kappa, config.model.layer_norm)
+        _initialise(head.hidden, config)
+        return head
+    return nets.ScalarHead()
 
 
 def _actor_critic_network(config: ActorCriticConfig, spaces: Spaces, bfloat16: bool) -> nets.ActorCriticNetwork:
-    settings, encoder = config.actor_critic, _build_encoder(config, spaces)
+    settings, encoder = config.actor_critic, _build_encoder(config, spaces, config.model.hidden)
     apart = settings.baseline and not settings.shared_encoder and any(True for _ in encoder.parameters())
     # Bytes and one-hot vectors have a known scale, and grids have edges in the environment's own units.
     measurements = spaces.kind == "vector" and spaces.dtype == np.float32 and not spaces.discrete_sizes
@@ -54,7 +81,7 @@ def _actor_critic_network(config: ActorCriticConfig, spaces: Spaces, bfloat16: b
         continuous=spaces.continuous,
         initial_std=settings.initial_std,
         critic=settings.baseline,
-        critic_encoder=_build_encoder(config, spaces) if apart else None,
+        critic_encoder=_build_encoder(config, spaces, config.model.hidden) if apart else None,
         observations=nets.RunningMoments(spaces.shape) if normalised else None,
         normalise_rewards=settings.normalise_rewards,
         bias=_needs_bias(encoder),
@@ -71,24 +98,33 @@ def _needs_bias(encoder: nets.Encoder) -> bool:
     return not isinstance(encoder, nets.OneHot | nets.Grids)
 
 
-def _build_encoder(config: DeepConfig, spaces: Spaces) -> nets.Encoder:
+def _build_encoder(config: DeepConfig, spaces: Spaces, hidden: list[int]) -> nets.Encoder:
     if config.has_own_network:
         return _own_encoder(config.network, spaces)
-    model, encoder = config.model, _build_convolutions(config, spaces) or build_features(config, spaces)
+    model, encoder = config.model, (_build_convolutions if config.convolves else build_features)(config, spaces)
     if config.network not in ("tabular", "linear"):
-        encoder = nets.MLP(encoder, model.hidden, model.layer_norm, tanh=model.activation == "tanh")
-    if model.init != "torch":
-        (nets.he_initialise if model.init == "he" else nets.orthogonally_initialise)(encoder)
+        encoder = nets.MLP(encoder, hidden, model.layer_norm, tanh=model.activation == "tanh")
+    _initialise(encoder, config)
     return encoder
 
 
-def _build_convolutions(config: DeepConfig, spaces: Spaces) -> nets.Encoder | None:
-    if not config.convolves:
-        return None
+def _initialise(encoder: nets.Encoder, config: DeepConfig) -> None:
+    if config.model.init != "torch":
+        (nets.he_initialise if config.model.init == "he" else nets.orthogonally_initialise)(encoder)
+    for layer in encoder.modules():
+        if isinstance(layer, SpectralConv):
+            layer.refine()
+
+
+def _build_convolutions(config: DeepConfig, spaces: Spaces) -> nets.Encoder:
     if spaces.kind != "image":
-        raise UserError(f"A {config.network} network needs image observations, not {spaces}. Use --network auto.")
-    model = config.model
-    return nets.ConvEncoder(spaces.shape, model.channels, spaces.scale, model.centre_filters, model.conv_norm)
+        raise UserError(f"The {config.network} network needs image observations, not {spaces}. Use --network auto.")
+    model, centred = config.model, config.model.centre_filters
+    if config.network == "cnn":
+        return nets.ConvEncoder(spaces.shape, model.channels, spaces.scale, centred, model.conv_norm)
+    return nets.ImpalaEncoder(
+        spaces.shape, model.width, spaces.scale, spectral_norm=model.spectral_norm, pool=model.pool, centred=centred
+    )
 
 
 def _own_encoder(name: str, spaces: Spaces) -> nets.Encoder:

@@ -14,10 +14,9 @@ from drl.memory import Rollout
 from drl.ops.policy_losses import PolicyLoss, clipped_loss, policy_gradient_loss
 from drl.run import machine
 from drl.run.config import A3CConfig, ActorCriticConfig, PQNConfig, RolloutConfig
-from drl.run.deep_parts import build_groups, build_learner, checkpoint_bytes, value_loss
+from drl.run.deep_parts import build_groups, build_learner, checkpoint_bytes, own_loss, value_loss
 from drl.run.policy import Policy
 from drl.run.trainer import Trainer
-from drl.run.user_parts import locate
 
 
 def build_trainer(config: RolloutConfig, source: EnvSource, cores: int) -> Trainer:
@@ -57,7 +56,7 @@ def build_agent(config: RolloutConfig, spaces: Spaces, device: torch.device) -> 
     return ActorCritic(
         network,
         optimizer,
-        loss=losses.get(settings.loss) or locate(settings.loss),
+        loss=losses.get(settings.loss) or own_loss(settings.loss, arguments=3),
         value_weight=settings.value_weight,
         entropy_weight=settings.entropy_weight,
         normalise_advantages=settings.normalise_advantages,

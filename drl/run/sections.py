@@ -42,6 +42,9 @@ class Model(Section):
     channels: Annotated[
         list[Annotated[Positive, Field(le=1024)]], BeforeValidator(listed), Field(min_length=3, max_length=3)
     ] = [32, 64, 64]
+    width: Annotated[Positive, Field(le=32)] = 1
+    spectral_norm: bool = False
+    pool: Annotated[Count, Field(le=64)] = 0
     centre_filters: bool = False
     dueling: bool = False
     layer_norm: bool = False
@@ -69,6 +72,24 @@ class DQN(_EpsilonGreedy):
     n_step: Annotated[Positive, Field(le=1000)] = 1
     double: bool = False
     loss: Annotated[str, built_in_or_own("huber", "squared")] = "huber"
+    head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
+    atoms: Annotated[Positive, Field(ge=2, le=512)] = 51
+    value_range: Annotated[list[Finite], BeforeValidator(listed)] = []
+    quantiles: Annotated[Positive, Field(ge=2, le=512)] = 32
+    kappa: Level = 1.0
+    noisy: bool = False
+    noisy_std: Annotated[Level, Field(gt=0)] = 0.5
+    munchausen: bool = False
+    munchausen_weight: Probability = 0.9
+    munchausen_temperature: Annotated[Level, Field(ge=1e-6)] = 0.03
+
+    @model_validator(mode="after")
+    def _switches_combine(self) -> Self:
+        if self.value_range and (len(self.value_range) != 2 or self.value_range[0] >= self.value_range[1]):
+            raise ValueError("value_range must be the lowest return and then the highest")
+        if self.head != "scalar" and PART_NAME.fullmatch(self.loss):
+            raise ValueError(f"loss can be your own only with the scalar head. The {self.head} head has one of its own")
+        return self
 
 
 class PQN(_EpsilonGreedy):
@@ -117,6 +138,15 @@ class Classic(_EpsilonGreedy):
 
 class Replay(Section):
     capacity: Positive
+    prioritised: bool = False
+    priority_exponent: Probability = 0.5
+    importance_exponent: ScheduleSetting = 0.5
+
+    @model_validator(mode="after")
+    def _correction_is_at_most_full(self) -> Self:
+        if max(levels("importance_exponent", self.importance_exponent)) > 1:
+            raise ValueError("importance_exponent must stay between 0 and 1")
+        return self
 
 
 class Optimizer(Section):

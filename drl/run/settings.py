@@ -114,7 +114,9 @@ def known_keys(family: type[Config]) -> list[str]:
 
 def _nearest_key(key: str, family: type[Config]) -> str:
     keys = [*known_keys(family), *family.model_fields]
-    schedules = [known for known in keys if known.endswith((".epsilon", ".learning_rate", ".step_size"))]
+    schedules = [
+        known for known in keys if known.endswith((".epsilon", ".learning_rate", ".step_size", ".importance_exponent"))
+    ]
     keys += [f"{schedule}.{field}" for schedule in schedules for field in Ramp.model_fields | Piecewise.model_fields]
     key = key.replace("-", "_").lower()
     usual_name = {"lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay"}

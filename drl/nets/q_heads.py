@@ -1,0 +1,102 @@
+"""What a Q-network's outputs mean. It gives `atoms` numbers for each action, and a head reads and scores them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from drl.nets.encoders import MLP, Flatten
+from drl.ops.distributional import cross_entropy, project, quantile_loss
+from drl.ops.value_losses import ValueLoss
+
+_COSINES = 64
+
+
+class ScalarHead(nn.Module):
+    """One number, which is the action's value. The other heads override what differs."""
+
+    atoms = 1
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """[batch, action, atom] to [batch, action]."""
+        return outputs.squeeze(-1)
+
+    def mixable(self, outputs: Tensor) -> Tensor:
+        """The outputs in a form that can be averaged over a policy's actions."""
+        return outputs
+
+    def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
+        """`following` is mixable, in shape [batch, atom]."""
+        return reward.unsqueeze(1) + discount.unsqueeze(1) * following
+
+    def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
+        return loss(outputs.squeeze(1), target.squeeze(1))
+
+    def errors(self, outputs: Tensor, target: Tensor, losses: Tensor) -> Tensor:
+        """What a prioritised replay ranks by."""
+        return (outputs - target).squeeze(1).abs() if self.atoms == 1 else losses
+
+
+class CategoricalHead(ScalarHead):
+    """C51: a logit for each of some evenly spaced returns. Returns beyond them count as the nearest."""
+
+    support: Tensor
+
+    def __init__(self, atoms: int = 51, lowest: float = -10.0, highest: float = 10.0) -> None:
+        super().__init__()
+        self.atoms = atoms
+        self.register_buffer("support", torch.linspace(lowest, highest, atoms), persistent=False)
+
+    def values(self, outputs: Tensor) -> Tensor:
+        return self.mixable(outputs) @ self.support
+
+    def mixable(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1)
+
+    def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
+        return project(super().target(reward, discount, self.support), following, self.support)
+
+    def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
+        return cross_entropy(outputs, target)
+
+
+class QuantileHead(ScalarHead):
+    """QR-DQN: the return's quantiles, at evenly spaced fractions."""
+
+    midpoints: Tensor
+
+    def __init__(self, quantiles: int = 32, kappa: float = 1.0) -> None:
+        super().__init__()
+        self.atoms, self.kappa = quantiles, kappa
+        self.register_buffer("midpoints", (torch.arange(quantiles) + 0.5) / quantiles, persistent=False)
+
+    def values(self, outputs: Tensor) -> Tensor:
+        return outputs.mean(-1)
+
+    def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
+        return quantile_loss(outputs, self.midpoints if fractions is None else fractions, target, self.kappa)
+
+
+class ImplicitHead(QuantileHead):
+    """IQN: quantiles at any fractions, which scale the encoder's features before the `hidden` layers.
+
+    It learns at random fractions, and acts on evenly spaced ones, so a saved policy is deterministic.
+    """
+
+    frequencies: Tensor
+
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], quantiles: int = 8, kappa: float = 1.0, layer_norm: bool = False
+    ) -> None:
+        super().__init__(quantiles, kappa)
+        self.register_buffer("frequencies", math.pi * torch.arange(1, _COSINES + 1), persistent=False)
+        self.embedding = nn.Linear(_COSINES, inputs)
+        self.hidden = MLP(Flatten([inputs]), hidden, layer_norm)
+        self.features = self.hidden.features
+
+    def forward(self, features: Tensor, fractions: Tensor | None) -> Tensor:
+        """[batch, feature] to [batch × fraction, feature]."""
+        fractions = self.midpoints if fractions is None else fractions
+        scales = self.embedding((fractions.unsqueeze(-1) * self.frequencies).cos()).relu_()
+        return self.hidden((features.to(scales.dtype).unsqueeze(1) * scales).flatten(0, 1))

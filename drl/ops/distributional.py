@@ -1,0 +1,33 @@
+"""Targets and losses for distributions of returns. Losses are unreduced: one number for each transition."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
+    """Shares each return's probability between the two nearest atoms of an even `support` (Bellemare et al., 2017).
+
+    It is a product with every atom's share, since a scatter on a GPU would add in no fixed order.
+    """
+    positions = ((returns - support[0]) / (support[1] - support[0])).clamp(0, len(support) - 1)
+    atoms = torch.arange(len(support), dtype=positions.dtype, device=positions.device)
+    shares = (positions.unsqueeze(2) - atoms).abs_().neg_().add_(1).relu_()
+    return torch.bmm(probabilities.unsqueeze(1), shares).squeeze(1)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return -(target * logits.log_softmax(1)).sum(1)
+
+
+def quantile_loss(quantiles: Tensor, fractions: Tensor, samples: Tensor, kappa: float) -> Tensor:
+    """Summed over the quantiles and averaged over the target's samples (Dabney et al., 2018).
+
+    Errors below `kappa` are squared, which blurs quantiles that lie closer together than that.
+    """
+    ours, theirs = torch.broadcast_tensors(quantiles.unsqueeze(2), samples.unsqueeze(1))
+    fractions = fractions.unsqueeze(-1)
+    weights = torch.where(theirs < ours, 1 - fractions, fractions)
+    return (weights * functional.smooth_l1_loss(ours, theirs, reduction="none", beta=kappa)).sum(
+        (1, 2)
+    ) / samples.shape[1]
