@@ -80,7 +80,8 @@ def saved_loop(run):
 
 def assert_same_state(first, second):
     ours, theirs = as_bytes(saved_loop(first)), as_bytes(saved_loop(second))
-    assert [key for key in ours | theirs if ours.get(key) != theirs.get(key)] == []
+    different = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    assert not different, different
 
 
 def events(run):

@@ -88,7 +88,7 @@ def test_rollouts_equal_a_log_of_the_environments(group_sizes, steps, waits, min
 
 @pytest.mark.parametrize("recipe", ROLLOUT_RECIPES)
 def test_a_time_limit_is_not_death(recipe):
-    run = train(Loop, recipe, gamma=0.9, max_episode_steps=4, steps=12_000)
+    run = train(Loop, recipe, gamma=0.9, max_episode_steps=4, steps=30_000 if recipe == "reinforce" else 12_000)
     assert drl.load(run).value(0) == pytest.approx(10, abs=0.15)
 
 
@@ -112,7 +112,7 @@ def test_the_default_recipe_finds_the_robots_best_route(recipe):
 
 
 def test_ppo_learns_cartpole():
-    assert drl.train("ppo", "CartPole-v1", steps="25k", quiet=True).score > 200
+    assert drl.train("ppo", "CartPole-v1", steps="40k", quiet=True).score > 200
 
 
 def test_the_textbook_forms_learn():

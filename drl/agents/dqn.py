@@ -53,7 +53,7 @@ class DQN:
         if self._noise.size:  # for each gradient step, then for choosing and for valuing the next actions
             drawn["noise"] = self._noise.draw(samples // self.batch_size + 2, rng)
         if isinstance(self._head, ImplicitHead):  # for the network, then for its target
-            drawn["fractions"] = rng.random((2, samples, self._head.atoms), np.float32)
+            drawn["fractions"] = self._head.draw_fractions((2, samples), rng)
         return drawn
 
     @torch.no_grad()

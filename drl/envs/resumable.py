@@ -83,9 +83,10 @@ class ResumableEnvs:
                 self.diverged = int(np.count_nonzero(lost))
                 if self.diverged:
                     self._reseed(lost)
+            seeded = self._seeded_at == send
             if not self.envs.spaces.continuous:
-                actions = np.where(mask[everyone, actions], actions, mask.argmax(1))
-            self.envs.send(actions, np.where(self._seeded_at == send, self._seeds, NO_SEED))
+                actions = np.where(seeded | mask[everyone, actions], actions, mask.argmax(1))
+            self.envs.send(actions, np.where(seeded, self._seeds, NO_SEED))
 
     def _fingerprints(self) -> Array:
         """A checksum for each environment, of what it last showed."""

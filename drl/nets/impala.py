@@ -72,20 +72,20 @@ class SpectralConv(nn.Conv2d):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, padding: int) -> None:
         super().__init__(inputs, outputs, kernel, padding=padding)
-        self.register_buffer("direction", functional.normalize(torch.randn(outputs), dim=0))
-        self.refine(_FIRST_POWER_STEPS)
+        self.register_buffer("direction", torch.full((outputs,), outputs**-0.5))
+        self.refine()
 
     @torch.no_grad()
     def refine(self, steps: int = _FIRST_POWER_STEPS) -> None:
         matrix = self.weight.flatten(1)
-        for _ in range(steps):
-            self.direction.copy_(functional.normalize(matrix @ (self.direction @ matrix), dim=0))
+        for _ in range(0 if matrix.is_meta else steps):  # that has no numbers
+            self.direction.copy_(functional.normalize(matrix @ (matrix.T @ self.direction), dim=0))
 
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
             if self.training and torch.is_grad_enabled():
                 self.refine(1)
-            largest = torch.linalg.vector_norm(self.direction @ self.weight.flatten(1))
+            largest = torch.linalg.vector_norm(self.weight.flatten(1).T @ self.direction)
         return functional.conv2d(images, self.weight / largest, self.bias, self.stride, self.padding)
 
 

@@ -19,8 +19,8 @@ class NoisyDense(nn.Module):
         super().__init__()
         std = initial_std / math.sqrt(layer.in_features)
         self.weight, self.bias = layer.weight, layer.bias
-        self.weight_std = nn.Parameter(torch.full_like(layer.weight, std))
-        self.bias_std = None if layer.bias is None else nn.Parameter(torch.full_like(layer.bias, std))
+        self.weight_std = nn.Parameter(torch.full(layer.weight.shape, std))
+        self.bias_std = None if layer.bias is None else nn.Parameter(torch.full(layer.bias.shape, std))
         self.noise: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """What a Q-network's outputs mean. It gives `atoms` numbers for each action, and a head reads and scores them."""
 
-import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from drl.core.records import Array
 from drl.nets.encoders import MLP, Flatten
 from drl.ops.distributional import cross_entropy, project, quantile_loss
 from drl.ops.value_losses import ValueLoss
@@ -37,6 +38,9 @@ class ScalarHead(nn.Module):
         """What a prioritised replay ranks by."""
         return (outputs - target).squeeze(1).abs() if self.atoms == 1 else losses
 
+    def _add_constant(self, name: str, values: Array) -> None:
+        self.register_buffer(name, torch.from_numpy(values.astype(np.float32)), persistent=False)
+
 
 class CategoricalHead(ScalarHead):
     """C51: a logit for each of some evenly spaced returns. Returns beyond them count as the nearest."""
@@ -46,7 +50,7 @@ class CategoricalHead(ScalarHead):
     def __init__(self, atoms: int = 51, lowest: float = -10.0, highest: float = 10.0) -> None:
         super().__init__()
         self.atoms = atoms
-        self.register_buffer("support", torch.linspace(lowest, highest, atoms), persistent=False)
+        self._add_constant("support", np.linspace(lowest, highest, atoms))
 
     def values(self, outputs: Tensor) -> Tensor:
         return self.mixable(outputs) @ self.support
@@ -69,7 +73,7 @@ class QuantileHead(ScalarHead):
     def __init__(self, quantiles: int = 32, kappa: float = 1.0) -> None:
         super().__init__()
         self.atoms, self.kappa = quantiles, kappa
-        self.register_buffer("midpoints", (torch.arange(quantiles) + 0.5) / quantiles, persistent=False)
+        self._add_constant("midpoints", (np.arange(quantiles) + 0.5) / quantiles)
 
     def values(self, outputs: Tensor) -> Tensor:
         return outputs.mean(-1)
@@ -90,10 +94,17 @@ class ImplicitHead(QuantileHead):
         self, inputs: int, hidden: Sequence[int], quantiles: int = 8, kappa: float = 1.0, layer_norm: bool = False
     ) -> None:
         super().__init__(quantiles, kappa)
-        self.register_buffer("frequencies", math.pi * torch.arange(1, _COSINES + 1), persistent=False)
+        self._add_constant("frequencies", np.pi * np.arange(1, _COSINES + 1))
         self.embedding = nn.Linear(_COSINES, inputs)
+        # Scales start near 1. From PyTorch's own start, each fraction would silence a random half of the features.
+        self.embedding.weight.detach().mul_(0.1)
+        self.embedding.bias.detach().fill_(1)
         self.hidden = MLP(Flatten([inputs]), hidden, layer_norm)
         self.features = self.hidden.features
+
+    def draw_fractions(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """One from each of `atoms` equal spans, which is as uniform as independent draws and less noisy."""
+        return (rng.random((*shape, self.atoms), np.float32) + np.arange(self.atoms, dtype=np.float32)) / self.atoms
 
     def forward(self, features: Tensor, fractions: Tensor | None) -> Tensor:
         """[batch, feature] to [batch × fraction, feature]."""

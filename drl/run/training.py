@@ -165,9 +165,9 @@ class Training:
     def _checked_policy(self) -> Policy:
         self._log()  # a NaN in the metrics is nearer to the source
         policy = self.trainer.policy()
-        for name, parameter in policy.network.named_parameters():
-            if not parameter.isfinite().all():
-                raise NumericalError(f"the weights {name} are not finite; try a new run with a lower learning rate")
+        for name, weights in policy.network.state_dict().items():
+            if not weights.isfinite().all():
+                raise NumericalError(f"the network's {name} is not finite; try a new run with a lower learning rate")
         policy.score = self.record.score if self.record.evaluated_at == self._loop.steps else None
         return policy
 
