@@ -9,6 +9,8 @@ from drl.core.errors import UserError
 
 if TYPE_CHECKING:
     from drl.api import evaluate, load, make_env, resume, train
+    from drl.results.reporting import Report, report
+    from drl.results.sweeping import Sweep, sweep
     from drl.run.evaluation import Evaluation
     from drl.run.folder import Run
     from drl.run.policy import Policy
@@ -18,23 +20,31 @@ if TYPE_CHECKING:
 __all__ = [
     "Evaluation",
     "Policy",
+    "Report",
     "Run",
+    "Sweep",
     "UserError",
     "evaluate",
     "load",
     "make_env",
+    "report",
     "resume",
     "show",
     "solve",
+    "sweep",
     "train",
 ]
 
 _HOMES = {
     "Evaluation": "run.evaluation",
     "Policy": "run.policy",
+    "Report": "results.reporting",
     "Run": "run.folder",
+    "Sweep": "results.sweeping",
+    "report": "results.reporting",
     "show": "run.showing",
     "solve": "run.solving",
+    "sweep": "results.sweeping",
 }
 
 # PyTorch's idle threads spin for milliseconds by default, on the very cores that the emulators are about to need.

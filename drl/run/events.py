@@ -1,17 +1,22 @@
 """TensorBoard's event files, written so that a resumed run still draws one curve."""
 
 import os
+import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from drl.core.errors import UserError
 from drl.core.records import State
 
 _PREFIX = "events.out.tfevents."
+_CHECKSUM_BYTES = 4
+_HEADER = struct.Struct(f"<Q{_CHECKSUM_BYTES}x")  # a record's length, and the checksum of that
 
 
 class EventLog:
@@ -64,9 +69,45 @@ class EventLog:
         return {"file": self._number, "bytes": self._file.tell()}
 
 
+class Point(NamedTuple):
+    step: int
+    seconds: float  # that the run had been going, without the pauses between its starts
+    value: float
+
+
+def read_points(folder: Path, tag: str) -> list[Point]:
+    """One of a run's curves."""
+    points: list[Point] = []
+    wanted, earlier_seconds = tag.encode(), 0.0
+    for path in sorted(folder.glob(f"{_PREFIX}*")):
+        if not (records := list(_records(path.read_bytes()))):
+            continue
+        try:
+            first, last = (event_pb2.Event.FromString(records[end]) for end in (0, -1))
+            events = [event_pb2.Event.FromString(record) for record in records if wanted in record]
+        except DecodeError as error:
+            raise UserError(f"{path} is damaged. Copy it again from its source.") from error
+        points += [
+            Point(event.step, earlier_seconds + event.wall_time - first.wall_time, entry.simple_value)
+            for event in events
+            for entry in event.summary.value
+            if entry.tag == tag
+        ]
+        earlier_seconds += last.wall_time - first.wall_time
+    return points
+
+
 def read_curve(folder: Path, tag: str) -> list[tuple[int, float]]:
     """The (step, value) points of one of a run's curves."""
-    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+    return [(point.step, point.value) for point in read_points(folder, tag)]
 
-    events = (event for path in sorted(folder.glob(f"{_PREFIX}*")) for event in LegacyEventFileLoader(str(path)).Load())
-    return [(event.step, value.simple_value) for event in events for value in event.summary.value if value.tag == tag]
+
+def _records(contents: bytes) -> Iterator[bytes]:
+    """TensorBoard's reader works out checksums in Python, which is too slow for a report on many runs."""
+    position = 0
+    while (start := position + _HEADER.size) <= len(contents):
+        (length,) = _HEADER.unpack_from(contents, position)
+        position = start + length + _CHECKSUM_BYTES
+        if length == 0 or position > len(contents):  # still being written, or left so by a crash
+            return
+        yield contents[start : start + length]

@@ -39,8 +39,21 @@ class Run:
 
 def default_path(config: Config) -> Path:
     env = Path(config.env).stem if config.env.lower().endswith(MAZE_SUFFIXES) else config.env
-    name = re.sub(r"[^\w.-]+", "-", f"{config.recipe}-{env}-{config.seed}")  # valid on Windows too
-    return Path("checkpoints") / name
+    return Path("checkpoints") / file_name(f"{config.recipe}-{env}-{config.seed}")
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text)  # valid on Windows too
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. A name that the system cannot take is refused."""
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
+    try:
+        expanded.exists()
+    except OSError as error:
+        raise UserError(f"Cannot use {expanded}: {error.strerror}.") from error
+    return expanded
 
 
 def command_for(command: str, path: Path, config: Config) -> str:
@@ -52,11 +65,7 @@ def command_for(command: str, path: Path, config: Config) -> str:
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises on an unknown user)
-        try:
-            self.path.exists()
-        except OSError as error:
-            raise UserError(f"Cannot use {self.path}: {error.strerror}.") from error
+        self.path = user_path(path)
         self.config = self.path / "config.toml"
         self.policy = self.path / "policy.safetensors"
         self.best = self.path / "best.safetensors"
@@ -64,17 +73,23 @@ class RunFolder:
         self.state = self.path / "state"
         self._lock = self.state / "lock"
 
+    def holds_run(self) -> bool:
+        return self.config.is_file() and (self.state.is_dir() or self.policy.exists())
+
     def saved_config(self) -> Config | None:
         """The settings of the run that is here, or None if nothing is. Anything else here is refused."""
-        if self.config.is_file() and (self.state.is_dir() or self.policy.exists()):
-            settings = read_toml(self.config)
-            try:
-                return validate(settings)
-            except UserError as error:
-                raise UserError(f"{self.config}: {error}") from None
+        if self.holds_run():
+            return self.read_config()
         if self.path.exists() and not self._is_empty():
             raise UserError(f"{self.path} exists and is not a drl run. Choose another folder with --out.")
         return None
+
+    def read_config(self) -> Config:
+        settings = read_toml(self.config)
+        try:
+            return validate(settings)
+        except UserError as error:
+            raise UserError(f"{self.config}: {error}") from None
 
     def _is_empty(self) -> bool:
         """Apart from what a start leaves if it is killed before its settings are written."""
@@ -115,3 +130,23 @@ class RunFolder:
     def result(self, config: Config, summary: dict[str, Any]) -> Run:
         fields = ("steps", "updates", "seconds", "steps_per_second", "score")
         return Run(self.path, config, *(summary[field] for field in fields))
+
+    def finished(self, config: Config) -> Run | None:
+        """The result, if the run has gone as far as `config` asks. This needs no `state/`."""
+        if not self.summary.exists():
+            return None
+        try:
+            summary = json.loads(self.summary.read_bytes())
+            run = self.result(config, summary)
+            if run.score is None or summary["score_at_step"] != run.steps:
+                return None
+            scores = (run.score, summary["training_score"])
+            reached_goal = all(score is not None and score >= config.goal.score for score in scores)
+            return run if run.steps >= config.steps or reached_goal else None
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self.summary} is damaged. Copy it again from its source.") from error
+
+    def drop_replay(self) -> None:
+        """The rest of the state is no use without it. A run that has no replay keeps its state."""
+        if any(self.state.glob("*.zst")):
+            shutil.rmtree(self.state)

@@ -1,0 +1,121 @@
+"""Runs as Ray tasks. Ray queues, places and retries them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from drl.core.errors import NumericalError, UserError
+from drl.results import cluster
+from drl.results.plan import Job
+from drl.results.shares import Resources, share_out
+from drl.results.transfer import Home, working_copy
+from drl.run.folder import Run, RunFolder
+from drl.run.request import saved_source
+from drl.run.startup import start_or_continue
+
+_SAVE_SECONDS = 300
+
+
+def _train(job: Job, home: Any, home_node: str, keep_replay: bool) -> str | None:
+    """Returns the reason for a failure that trying again would only repeat. Ray retries any other."""
+    at_home = ray.get_runtime_context().get_node_id() == home_node
+    try:
+        with nullcontext(RunFolder(job.path)) if at_home else working_copy(home, job.path) as folder:
+            if folder.finished(job.config) is None:
+                source = saved_source(job.config, job.env_function, job.modules)
+                start_or_continue(job.config, source, folder, quiet=True)
+            if not keep_replay:
+                folder.drop_replay()
+    except (UserError, NumericalError) as error:
+        return str(error)
+    return None
+
+
+@dataclass
+class Pool(ExitStack):
+    """Ray starts with the first run that needs training. On the way out, runs that are under way save and stop."""
+
+    address: str | None
+    runs_at_once: int  # if there were room for all
+    cores: int | None
+    gpus: float | None
+    retries: int
+    keep_replay: bool
+    say: Callable[[str], None]
+    finished: dict[Path, Run] = field(default_factory=dict)
+    failures: dict[Path, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._tasks: dict[Any, Job] = {}
+        self._nodes: list[Resources] = []
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.path in self.failures or job.path in self._under_way():
+                continue
+            if (run := job.finished()) is not None:
+                self.finished[job.path] = run
+            else:
+                self._launch(job)
+
+    def wait_for(self, jobs: Iterable[Job]) -> None:
+        awaited = {job.path for job in jobs}
+        while awaited & self._under_way():
+            (task,), _ = ray.wait(list(self._tasks))
+            self._collect(self._tasks.pop(task), task)
+
+    def _under_way(self) -> set[Path]:
+        return {job.path for job in self._tasks.values()}
+
+    def _launch(self, job: Job) -> None:
+        if starting := not self._nodes:
+            self._connect(job)
+        config = job.config
+        cores = self.cores or config.machine.threads
+        share = share_out(self._nodes, self.runs_at_once, config.device == "cuda", cores, self.gpus)
+        if starting:
+            gpus = f" and {share.gpus:g} of a GPU" if share.gpus else ""
+            self.say(f"Each run gets {share.cores} core{'s' * (share.cores > 1)}{gpus}.")
+        machine = config.machine.model_copy(update={"threads": share.cores})
+        sent = replace(job, path=job.path.absolute(), config=config.model_copy(update={"machine": machine}))
+        options = {"num_cpus": share.cores, "num_gpus": share.gpus, "max_retries": self.retries}
+        task = self._remote.options(**options).remote(sent, self._home, self._home_node, self.keep_replay)
+        self._tasks[task] = job
+
+    def _connect(self, job: Job) -> None:
+        self.enter_context(cluster.connected(self.address, job.modules))
+        self.callback(self._stop)
+        offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
+        self._nodes = [Resources(int(offer.get("CPU", 0)), offer.get("GPU", 0)) for offer in offers]
+        self._remote = ray.remote(retry_exceptions=True)(_train)
+        self._home_node = ray.get_runtime_context().get_node_id()
+        here = NodeAffinitySchedulingStrategy(self._home_node, soft=False)
+        home: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Home)
+        self._home = None if self.address is None else home.options(scheduling_strategy=here).remote()
+
+    def _collect(self, job: Job, task: Any) -> None:
+        try:
+            failure = ray.get(task)
+        except ray.exceptions.RayTaskError as error:
+            failure = f"{type(error.cause).__name__}: {error.cause}"
+        except ray.exceptions.RayError as error:
+            failure = str(error).partition("\n")[0]
+        if failure is None and (run := job.finished()) is not None:
+            self.finished[job.path] = run
+            self.say(f"{job.path}: score {run.score:.2f} after {run.steps:,} steps and {run.seconds:,.1f} s.")
+        else:
+            self.failures[job.path] = failure or "It ended before its last step."
+            self.say(f"{job.path} failed. {self.failures[job.path]}")
+
+    def _stop(self) -> None:
+        if self._tasks:
+            self.say("Saving the runs that are under way. The same command continues the sweep.")
+            for task in reversed(self._tasks):  # the queued ones first, or they would start as others stop
+                ray.cancel(task, recursive=False)
+            ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=_SAVE_SECONDS)
