@@ -50,7 +50,8 @@ def connected(address: str | None, imports: Collection[str]) -> Iterator[None]:
             stack.enter_context(loopback_only())
             _start_locally()
         else:
-            _join(address, imports)
+            with _explained(address):
+                ray.init(address, runtime_env={"py_modules": _own_code(imports)}, logging_level=logging.ERROR)
         if threading.current_thread() is threading.main_thread():  # Ray has put in a handler of its own
             signal.signal(signal.SIGTERM, usual)
         yield
@@ -68,18 +69,26 @@ def _start_locally() -> None:
         )
 
 
-def _join(address: str, imports: Collection[str]) -> None:
-    advice = "Run this on one of the cluster's nodes, with --address auto or the head's HOST:PORT."
-    try:
-        if address != "auto":  # Ray would go on trying for minutes
+def require_reachable(address: str) -> None:
+    """Ray would go on trying a wrong address for minutes."""
+    if address != "auto":
+        with _explained(address):
             parts = urlsplit(f"//{address}")
             if parts.port is None:
                 raise ValueError("it is not HOST:PORT")
             socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-        ray.init(address, runtime_env={"py_modules": _own_code(imports)}, logging_level=logging.ERROR)
+
+
+@contextmanager
+def _explained(address: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         reason = str(error).partition("\n")[0].rstrip(".")
-        raise UserError(f"Cannot join a Ray cluster at {address}: {reason}. {advice}") from error
+        raise UserError(
+            f"Cannot join a Ray cluster at {address}: {reason}. "
+            "Run this on one of the cluster's nodes, with --address auto or the head's HOST:PORT."
+        ) from error
 
 
 def _own_code(imports: Collection[str]) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit  # Student's t quantile, without the second that scipy.stats takes to import
 
 from drl.core.records import Array
 
@@ -26,7 +26,7 @@ def mean_over_seeds(samples: Array) -> Estimate:
     with np.errstate(invalid="ignore", divide="ignore"):
         mean = np.nansum(samples, axis=0) / seeds
         variance = np.nansum((samples - mean) ** 2, axis=0) / (seeds - 1)
-        margin = stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1) * np.sqrt(variance / seeds)
+        margin = stdtrit(seeds - 1, (1 + CONFIDENCE) / 2) * np.sqrt(variance / seeds)
     return Estimate(mean, mean - margin, mean + margin)
 
 
@@ -41,7 +41,9 @@ def window_means(positions: Array, values: Array, ends: Array) -> Array:
 
 def interquartile_mean(scores: Array) -> Array:
     """Of [..., game, seed]: the mean of all runs but the best and the worst quarter, rounded down."""
-    return stats.trim_mean(scores.reshape(*scores.shape[:-2], -1), 0.25, axis=-1)
+    ranked = np.sort(scores.reshape(*scores.shape[:-2], -1))
+    runs = ranked.shape[-1]
+    return ranked[..., runs // 4 : runs - runs // 4].mean(axis=-1)
 
 
 def median_game(scores: Array) -> Array:

@@ -17,6 +17,7 @@ from drl.run.config import Config
 from drl.run.folder import Run, RunFolder, default_path, file_name
 from drl.run.request import Request
 from drl.run.settings import Settings, from_assignments, merge
+from drl.run.startup import _plan_maze
 
 _LONGEST_NAME = 80
 
@@ -69,6 +70,7 @@ class Plan:
 
     def _seeds(self, request: Request, function: EnvFunction | None, parent: Path) -> Iterator[Job]:
         fresh = request.resolve()
+        _plan_maze(fresh, request.source)  # refuses one that cannot be learned
         modules = [*self.imports, *filter(None, [module_of(fresh.env)])]
         for seed in range(self.seeds):
             config = fresh.model_copy(update={"seed": seed})

@@ -16,7 +16,6 @@ from drl.results import output
 from drl.results.atari import game_set
 from drl.results.plan import Plan
 from drl.results.reporting import Report, report
-from drl.results.shares import Resources, share_out
 from drl.results.variations import Point, Variations, edge_points, grid_points, read_space, refuse_own_options
 from drl.run import machine
 from drl.run.folder import Run, user_path
@@ -66,6 +65,7 @@ def sweep(
     `trials` of them. Other keywords, `set` and `imports` are those of `drl.train`.
     """
     require_extra("sweep", "ray", "optuna")
+    from drl.results.cluster import require_reachable
     from drl.results.pool import Pool
     from drl.results.search import require_one_scale, run_search
 
@@ -94,8 +94,10 @@ def sweep(
     jobs = [job for batch in batches for job in batch]
     if space:
         require_one_scale(jobs)
-    if address is None and cores:
-        share_out([Resources(machine.usable_cores(), 0)], 1, False, cores, None)
+    if address is not None:
+        require_reachable(address)
+    elif cores and cores > machine.usable_cores():
+        raise UserError(f"cores cannot be {cores}: this machine offers {machine.usable_cores()}.")
 
     say = ProgressDisplay(quiet, bar=False).say
     runs_at_once = len(batches[0]) * min(trials, at_once) if space else len(jobs)

@@ -5,7 +5,7 @@ import struct
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
@@ -69,37 +69,29 @@ class EventLog:
         return {"file": self._number, "bytes": self._file.tell()}
 
 
-class Point(NamedTuple):
-    step: int
-    seconds: float  # that the run had been going, without the pauses between its starts
-    value: float
-
-
-def read_points(folder: Path, tag: str) -> list[Point]:
-    """One of a run's curves."""
-    points: list[Point] = []
-    wanted, earlier_seconds = tag.encode(), 0.0
+def read_points(folder: Path, tag: str) -> list[tuple[int, float, float]]:
+    """The (step, seconds, value) points of one of a run's curves. Seconds leave out the pauses between its starts."""
+    points = []
+    wanted, parse, earlier_seconds = tag.encode(), event_pb2.Event.FromString, 0.0
     for path in sorted(folder.glob(f"{_PREFIX}*")):
         if not (records := list(_records(path.read_bytes()))):
             continue
         try:
-            first, last = (event_pb2.Event.FromString(records[end]) for end in (0, -1))
-            events = [event_pb2.Event.FromString(record) for record in records if wanted in record]
+            origin = parse(records[0]).wall_time - earlier_seconds
+            for event in (parse(record) for record in records if wanted in record):
+                for entry in event.summary.value:
+                    if entry.tag == tag:
+                        points.append((event.step, event.wall_time - origin, entry.simple_value))
+                        break
+            earlier_seconds = parse(records[-1]).wall_time - origin
         except DecodeError as error:
             raise UserError(f"{path} is damaged. Copy it again from its source.") from error
-        points += [
-            Point(event.step, earlier_seconds + event.wall_time - first.wall_time, entry.simple_value)
-            for event in events
-            for entry in event.summary.value
-            if entry.tag == tag
-        ]
-        earlier_seconds += last.wall_time - first.wall_time
     return points
 
 
 def read_curve(folder: Path, tag: str) -> list[tuple[int, float]]:
     """The (step, value) points of one of a run's curves."""
-    return [(point.step, point.value) for point in read_points(folder, tag)]
+    return [(step, value) for step, _, value in read_points(folder, tag)]
 
 
 def _records(contents: bytes) -> Iterator[bytes]:
