@@ -6,8 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from drl.core.errors import UserError
-from drl.envs import EnvFunction, find_env
-from drl.envs.gym import Env
+from drl.envs import EnvFunction
 from drl.envs.names import import_requested
 from drl.run import machine
 from drl.run.config import Config
@@ -15,6 +14,7 @@ from drl.run.evaluation import Evaluation, Evaluator
 from drl.run.folder import Run, RunFolder, default_path
 from drl.run.policy import Policy
 from drl.run.request import Request, saved_source
+from drl.run.sections import Eval
 from drl.run.settings import Settings, from_assignments, merge, read_count, validate
 from drl.run.startup import start_or_continue
 from drl.run.user_parts import adopt_parts
@@ -82,17 +82,16 @@ def evaluate(
 ) -> Evaluation:
     """Plays whole episodes. `env`, `epsilon` and `sample` default to those of the policy's own evaluations."""
     policy = policy if isinstance(policy, Policy) else load(policy, imports=imports)
-    changes = _changes((), {"episodes": episodes, "epsilon": epsilon, "sample": sample})
-    settings = validate(merge(policy.config.model_dump(), {"eval": merge(*changes)})).eval
+    settings = evaluation_settings(policy, episodes=episodes, epsilon=epsilon, sample=sample)
     seed = read_count("seed", seed)
     source = saved_source(policy.config, env, imports)
     with closing(Evaluator(source, machine.usable_cores())) as evaluator:
         return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon, settings.sample)
 
 
-def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:
-    """A Gymnasium environment whose observations a policy accepts. Atari comes preprocessed and stacked."""
-    return find_env(env, options, max_episode_steps).single()
+def evaluation_settings(policy: Policy, **changes: Any) -> Eval:
+    """The policy's own, but for the changes that are not None."""
+    return validate(merge(policy.config.model_dump(), {"eval": merge(*_changes((), changes))})).eval
 
 
 def _changes(assignments: Iterable[str] | Mapping[str, Any], keywords: Settings) -> list[Settings]:

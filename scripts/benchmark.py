@@ -13,11 +13,11 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import classic, dqn
+from benchmarks import ablations, classic, dqn, results, rollouts, scores
 from benchmarks.processes import command_seconds, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,16 +30,24 @@ def gpu_tests() -> str:
 
 def rows(device: str) -> dict[str, Callable[[], str]]:
     speeds = {name: partial(dqn.compare, work, device) for name, work in dqn.WORKS.items() if device in work.steps}
+    speeds |= {
+        name: partial(rollouts.compare, work, device)
+        for name, work in rollouts.WORKS.items()
+        if device in work.rollouts
+    }
+    speeds |= {"rainbow": partial(dqn.rainbow_beside_dqn, device), "pong": partial(dqn.pong_to_18, device)}
     if device == "cuda":
-        return {"tests": gpu_tests, **speeds, "pong": partial(dqn.pong_to_18, device)}
+        return {"tests": gpu_tests, **speeds, **apart(scores.GPU_ROWS)}
     return {
         "help": lambda: f"{statistics.median(command_seconds('--help') for _ in range(9)):.2f} s",
-        "replay": partial(in_new_process, dqn.full_replay),
+        **apart({"replay": dqn.full_replay, "priorities": dqn.priorities}),
         **speeds,
-        "cartpole-seeds": partial(in_new_process, dqn.cartpole_seeds),
-        **{name: partial(in_new_process, measure) for name, measure in classic.ROWS.items()},
-        "pong": partial(dqn.pong_to_18, device),
+        **apart(classic.ROWS | results.ROWS | scores.ROWS | {"ablations": ablations.compare}),
     }
+
+
+def apart(measures: Mapping[str, Callable[[], str]]) -> dict[str, Callable[[], str]]:
+    return {name: partial(in_new_process, measure) for name, measure in measures.items()}
 
 
 def describe_machine(device: str) -> str:
@@ -62,11 +70,11 @@ def main() -> None:
     if unknown := set(arguments.rows) - set(available):
         parser.error(f"no row {unknown.pop()!r}; choose from {', '.join(available)}")
     print(in_new_process(describe_machine, device))
-    results = []
+    lines = []
     for name in arguments.rows or available:
-        results.append(available[name]())
-        print(f"{name}: {results[-1]}", flush=True)
-    sys.exit("FAILED" in results)
+        lines.append(available[name]())
+        print(f"{name}: {lines[-1]}", flush=True)
+    sys.exit("FAILED" in lines)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Captured and eager calls must agree."""
 
-
 import gymnasium as gym
 import numpy as np
 import pytest

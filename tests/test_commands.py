@@ -172,14 +172,14 @@ def test_container_limits_count(tmp_path, monkeypatch):
     assert machine.free_host_bytes() < 1000
 
 
-@pytest.mark.parametrize("page", ["python.md", "tutorial.md"])
+@pytest.mark.parametrize("page", ["python.md", "extending.md", "tutorial.md"])
 def test_the_examples_in_the_manual_run(page, run):
     """Each page runs from top to bottom. Long trainings are cut short, and every shown output is checked."""
     shutil.copytree(ROOT / "checkpoints/pretrained", "checkpoints/pretrained")
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     blocks = re.findall(r"```(python|sh)\n(.*?)```(?:\n\n```text\n(.*?)```)?", text, re.DOTALL)
-    assert len(blocks) >= 4
-    names = {}
+    assert len(blocks) >= 3
+    names = {"__name__": "__main__"}
     for language, code, shown in blocks:
         if language == "python":
             with redirect_stdout(io.StringIO()) as printed:

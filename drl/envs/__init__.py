@@ -3,7 +3,7 @@
 from drl.envs.atari import AtariEnv, AtariVector
 from drl.envs.gym import GymVector
 from drl.envs.resumable import ResumableEnvs
-from drl.envs.source import EnvFunction, EnvSource, find_env
+from drl.envs.source import EnvFunction, EnvSource, find_env, make_env
 from drl.envs.spaces import Spaces
 from drl.envs.subprocesses import SubprocessVector
 from drl.envs.vector import VectorEnv
@@ -19,4 +19,5 @@ __all__ = [
     "SubprocessVector",
     "VectorEnv",
     "find_env",
+    "make_env",
 ]

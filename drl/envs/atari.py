@@ -6,11 +6,11 @@ from typing import Any, Literal, TypeAlias
 
 import gymnasium as gym
 import numpy as np
-from ale_py import Action, ALEInterface, LoggerMode
+from ale_py import Action, ALEInterface, LoggerMode, roms
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.spaces import Box, Discrete
 
-from drl.core.records import Array, any_true
+from drl.core.records import Array, TimeStep, any_true
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs.spaces import Spaces
 from drl.envs.vector import MAX_ENVS, NO_SEED, Outcome, VectorEnv
@@ -29,10 +29,19 @@ def playable_games() -> dict[str, str]:
     return {spec.kwargs["game"]: spec.name for spec in gym.registry.values() if spec.namespace == "ALE"}
 
 
+def _screen_size(game: str) -> tuple[int, int]:
+    """Most are 210×160, and some are taller."""
+    emulator = ALEInterface()
+    emulator.loadROM(str(roms.get_rom_path(game)))
+    height, width = emulator.getScreenDims()
+    return height, width
+
+
 class AtariVector(VectorEnv):
     """Emulators of one game, which run on their own threads between `send` and `recv`.
 
-    Each step gives one 84×84 grey frame, in shape [1, 84, 84], and the real reward.
+    Each step gives one 84×84 grey frame, in shape [1, 84, 84], and the real reward. With `colour` it is the
+    whole screen in RGB, for people to watch.
     """
 
     stack = STACK
@@ -46,6 +55,7 @@ class AtariVector(VectorEnv):
         full_action_space: bool = False,
         max_episode_steps: int = MAX_EPISODE_STEPS,
         threads: int = 1,
+        colour: bool = False,
     ) -> None:
         self._ale: AtariVectorEnv | None = None
         if game not in playable_games():
@@ -57,10 +67,15 @@ class AtariVector(VectorEnv):
         self._classic = protocol == "classic"
         self._process = os.getpid()
         ALEInterface.setLoggerMode(LoggerMode.Error)  # or each emulator prints a banner
+        height, width = _screen_size(game) if colour else SCREEN
+        self._frame_shape = (1, height, width, 3) if colour else (1, *SCREEN)
         self._ale = AtariVectorEnv(
             game,
             num_envs,
             num_threads=min(threads, num_envs),
+            img_height=height,
+            img_width=width,
+            grayscale=not colour,
             frameskip=FRAMES_PER_STEP,
             max_num_frames_per_episode=max_episode_steps * FRAMES_PER_STEP,
             full_action_space=full_action_space,
@@ -72,6 +87,7 @@ class AtariVector(VectorEnv):
         )
         action_set = self._ale.ale.get_action_set()
         super().__init__(num_envs, Spaces(Box(0, 255, (STACK, *SCREEN), np.uint8), Discrete(len(action_set))))
+        self.action_names = [action.name for action in action_set]
         self._fire = action_set.index(Action.FIRE) if self._classic and Action.FIRE in action_set else None
         self._all_legal = np.ones((num_envs, len(action_set)), bool)
         self._lives = np.zeros(num_envs, np.int32)
@@ -98,7 +114,7 @@ class AtariVector(VectorEnv):
             frames, rewards, terminated, truncated, info = ale.recv()
             lives = info["lives"]
         else:
-            frames = np.empty((self.num_envs, 1, *SCREEN), np.uint8)
+            frames = np.empty((self.num_envs, *self._frame_shape), np.uint8)
             rewards, lives = np.zeros((2, self.num_envs), np.int32)
             terminated, truncated = np.zeros((2, self.num_envs), bool)
 
@@ -129,8 +145,12 @@ class AtariEnv(gym.Env[Array, int]):
     It takes `AtariVector`'s options. `drl.make_env` adds the stack of 4 frames.
     """
 
-    def __init__(self, game: str, **options: Any) -> None:
-        self._game = AtariVector(game, 1, **options)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAMES_PER_STEP}
+
+    def __init__(self, game: str, render_mode: str | None = None, **options: Any) -> None:
+        self._game, self.render_mode = AtariVector(game, 1, **options), render_mode
+        # ALE's vector environment cannot render, so a twin in colour gets the same seeds and actions.
+        self._games = [self._game, *([AtariVector(game, 1, colour=True, **options)] if render_mode else [])]
         self.observation_space = Box(0, 255, SCREEN, np.uint8)
         self.action_space = Discrete(self._game.spaces.num_actions)  # type: ignore[assignment]
 
@@ -138,17 +158,28 @@ class AtariEnv(gym.Env[Array, int]):
         super().reset(seed=seed)
         latest = self._game.latest
         if seed is None and latest is not None and latest.last[0]:
-            step = self._game.step([0])  # the emulator's own restart, which is far quicker than seeding it
+            step = self._step_all(0)  # the emulator's own restart, which is far quicker than seeding it
         else:
-            step = self._game.reset(self.np_random.integers(ENV_SEED_LIMIT, size=1))
+            step = self._step_all(0, self.np_random.integers(ENV_SEED_LIMIT, size=1))
         return step.observation[0, 0], {}
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         if self._game.latest is None or self._game.latest.last[0]:
             raise gym.error.ResetNeeded("No game is under way. Call reset first.")
-        step = self._game.step([action])
+        step = self._step_all(action)
         info = {"life_lost": bool(step.life_lost[0])}
         return (step.observation[0, 0], float(step.reward[0]), bool(step.terminated[0]), bool(step.truncated[0]), info)
 
+    def _step_all(self, action: int, seeds: Array | None = None) -> TimeStep:
+        for game in self._games:
+            game.send([action], seeds)
+        step, *_ = (game.recv() for game in self._games)
+        return step
+
+    def render(self) -> Any:
+        step = self._games[-1].latest
+        return step.observation[0, 0] if self.render_mode and step else None
+
     def close(self) -> None:
-        self._game.close()
+        for game in self._games:
+            game.close()

@@ -1,12 +1,15 @@
 """From what a user calls an environment, to the means of making it."""
 
+import copy
 import dataclasses
 import difflib
 import os
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -25,6 +28,7 @@ from drl.problems.maze import Maze
 from drl.problems.maze_env import MazeEnv
 
 EnvFunction: TypeAlias = Callable[[], Env]
+_Maker: TypeAlias = Callable[..., Env]  # from a step limit or None, and any further options
 
 DEFAULT_MAX_EPISODE_STEPS = 10_000  # for environments that register no limit of their own
 LONGEST_EPISODE_STEPS = 100_000_000
@@ -50,6 +54,7 @@ class EnvSource(ABC):
     protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
     maze: Maze | None = None
     stack = 1  # frames in an observation
+    frames_per_second: float  # of a video with one frame for each step
 
     @abstractmethod
     def single(self) -> Env: ...
@@ -57,6 +62,10 @@ class EnvSource(ABC):
     @abstractmethod
     def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
         """Emulators run on `threads`. Other environments run in `processes`, or with none in this process."""
+
+    @abstractmethod
+    def rendering(self, max_steps: int | None = None) -> "EnvSource":
+        """The same environments, with a `render` that gives RGB frames, and episodes of at most `max_steps`."""
 
     @property
     def families(self) -> list[str]:
@@ -91,7 +100,12 @@ def find_env(
         raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")
     if options:
         raise UserError("env_options go with an id. Give a function its arguments yourself.")
-    return _GymSource(None, lambda limit: _limited(env(), limit), options, max_episode_steps)
+    return _GymSource(None, lambda limit, **_: _limited(env(), limit), options, max_episode_steps)
+
+
+def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:
+    """A Gymnasium environment whose observations a policy accepts. Atari comes preprocessed and stacked."""
+    return find_env(env, options, max_episode_steps).single()
 
 
 class _AtariSource(EnvSource):
@@ -107,26 +121,32 @@ class _AtariSource(EnvSource):
         self.name = f"ALE/{title}-v5" if protocol == "sticky" else f"{title}NoFrameskip-v4"
         self.protocol, self.stack = protocol, atari.STACK
         self.max_episode_steps = limit or atari.MAX_EPISODE_STEPS
+        self.frames_per_second = atari.AtariEnv.metadata["render_fps"]
         self._game = game
+        self._render_mode: str | None = None
         self._options: dict[str, Any] = {
             "protocol": protocol,
             "full_action_space": full_action_space,
             "max_episode_steps": self.max_episode_steps,
         }
-        with closing(self.vector(1)) as probe:
-            self.spaces = probe.spaces
+        with closing(atari.AtariVector(game, 1, **self._options)) as probe:
+            self.spaces, self.action_names = probe.spaces, probe.action_names
 
     def single(self) -> Env:
-        return FrameStackObservation(atari.AtariEnv(self._game, **self._options), atari.STACK)
+        return FrameStackObservation(atari.AtariEnv(self._game, self._render_mode, **self._options), atari.STACK)
+
+    def rendering(self, max_steps: int | None = None) -> EnvSource:
+        source = copy.copy(self)
+        source._render_mode = "rgb_array"
+        source._options = self._options | {"max_episode_steps": _shortened(self.max_episode_steps, max_steps)}
+        return source
 
     def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
         return atari.AtariVector(self._game, num_envs, threads=threads, **self._options)
 
 
 class _GymSource(EnvSource):
-    def __init__(
-        self, name: str | None, make: Callable[[int | None], Env], options: dict[str, Any], limit: int | None
-    ) -> None:
+    def __init__(self, name: str | None, make: _Maker, options: dict[str, Any], limit: int | None) -> None:
         self._make, self.options = make, options
         with closing(make(None)) as probe:
             self.spaces = Spaces(probe.observation_space, probe.action_space)
@@ -135,10 +155,24 @@ class _GymSource(EnvSource):
             self.action_names = _action_names(probe, self.spaces)
             self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
             self.suggested_steps = getattr(probe.unwrapped, "suggested_steps", None)
+            self.frames_per_second = probe.metadata.get("render_fps") or 30
+            # An id can be asked to render. A function's environments must come that way.
+            modes = probe.metadata.get("render_modes", ()) if name else [probe.render_mode]
+            self._renders = "rgb_array" in modes
             self.max_episode_steps = limit or _own_limit(probe) or DEFAULT_MAX_EPISODE_STEPS
 
     def single(self) -> Env:
         return self._make(self.max_episode_steps)
+
+    def rendering(self, max_steps: int | None = None) -> EnvSource:
+        if not self._renders:
+            raise UserError(f'{self.name} cannot be filmed: it does not render with render_mode="rgb_array".')
+        if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+            os.environ.setdefault("MUJOCO_GL", "egl")  # its default opens a window, and aborts if it cannot
+        source = copy.copy(self)
+        source._make = partial(self._make, render_mode="rgb_array")
+        source.max_episode_steps = _shortened(self.max_episode_steps, max_steps)
+        return source
 
     def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
         if processes:
@@ -155,7 +189,7 @@ def _maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSo
     return _GymSource(saved_name, _registered("drl/Maze-v0", options), options, limit)
 
 
-def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], Env]:
+def _registered(name: str, options: dict[str, Any]) -> _Maker:
     if name.startswith(names.FUNCTION_PREFIX):
         raise UserError("This run's environment came from a Python function. Pass it again from Python, as env=.")
     if (module := names.module_of(name)) is not None:
@@ -171,9 +205,9 @@ def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], En
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
 
-    def make(limit: int | None) -> Env:
+    def make(limit: int | None, **further: Any) -> Env:
         try:
-            return gym.make(spec, max_episode_steps=limit, **options)
+            return gym.make(spec, max_episode_steps=limit, **options | further)
         except UserError:
             raise
         except (gym.error.Error, ImportError) as error:
@@ -185,6 +219,12 @@ def _registered(name: str, options: dict[str, Any]) -> Callable[[int | None], En
             raise UserError(f"{env_id} does not accept these env_options: {reason}") from error
 
     return make
+
+
+def _shortened(limit: int, max_steps: int | None) -> int:
+    if max_steps == 0:
+        raise UserError("max_steps must be at least 1.")
+    return min(limit, max_steps or limit)
 
 
 def _limited(env: Env, limit: int | None) -> Env:

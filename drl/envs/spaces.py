@@ -37,7 +37,7 @@ class Spaces:
         if isinstance(action, spaces.Box):  # its bounds are part of the policy, so each is kept
             self._description["action"] |= {"low": action.low.tolist(), "high": action.high.tolist()}
         self.discrete_sizes = _discrete_sizes(observation)  # empty unless every part is discrete
-        self.scale, self._channels_last = 1.0, False
+        self.scale, self.channels_last = 1.0, False
         self.kind, self.dtype = "vector", np.float32
 
         if isinstance(observation, spaces.Discrete):
@@ -60,8 +60,8 @@ class Spaces:
             self.kind, self.shape = "image", (1, *box.shape)
         elif len(box.shape) in (3, 4):
             image = box.shape[-3:]
-            self._channels_last = image[2] < image[0]
-            height, width = image[:2] if self._channels_last else image[1:]
+            self.channels_last = image[2] < image[0]
+            height, width = image[:2] if self.channels_last else image[1:]
             self.kind, self.shape = "image", (box.low.size // (height * width), height, width)
 
     def frame_shape(self, stack: int) -> tuple[int, ...]:
@@ -82,7 +82,7 @@ class Spaces:
             array = np.asarray(observation, self.dtype)
             if array.shape != space.shape:
                 raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
-            return (np.moveaxis(array, -1, -3) if self._channels_last else array).reshape(self.shape)
+            return (np.moveaxis(array, -1, -3) if self.channels_last else array).reshape(self.shape)
         if isinstance(space, spaces.Discrete):
             number = np.asarray(observation)
             if number.size != 1 or not 0 <= (state := number.item() - space.start) < space.n or state % 1:

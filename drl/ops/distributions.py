@@ -4,7 +4,7 @@ Actions are drawn on the host, from NumPy's generators. What is learned from wor
 """
 
 import math
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,8 @@ from torch import Tensor
 from drl.core.records import Array
 from drl.ops.masks import masked
 from drl.ops.value_losses import value_of
+
+Rows = TypeVar("Rows", Array, Tensor)
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -52,7 +54,7 @@ class Gaussian:
         return -0.5 * distance - log_volume, log_volume + 0.5 * mean.shape[1]
 
     @staticmethod
-    def mode(parameters: Array) -> Array:
+    def mode(parameters: Rows) -> Rows:
         return parameters[:, : parameters.shape[1] // 2]
 
     @staticmethod

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self, get_args
 
 import tomli_w
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from drl.core.schedules import Schedule
 from drl.envs.vector import MAX_ENVS
@@ -15,7 +15,8 @@ from drl.run.versions import FORMAT
 class Config(Section):
     """What every algorithm has."""
 
-    format: Literal[1] = FORMAT
+    # Format 2 only added settings, whose defaults are what format 1 meant.
+    format: Annotated[Literal[1, 2], AfterValidator(lambda version: FORMAT)] = FORMAT
     recipe: str
     description: str = ""
     algorithm: str

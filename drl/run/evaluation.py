@@ -64,8 +64,12 @@ class Evaluator:
         epsilon: float,
         sample: bool = False,
         check_in: Callable[[], None] = lambda: None,
+        watch: Callable[["Playing"], None] | None = None,
     ) -> Evaluation:
-        """`check_in` is called at every step, and may raise to abandon the evaluation."""
+        """`check_in` is called at every step, and may raise to abandon the evaluation.
+
+        `watch` sees each episode whenever it has chosen an action, and at its end.
+        """
         source = self._source
         policy.require_fit(source)
         if epsilon and source.spaces.continuous:
@@ -77,20 +81,23 @@ class Evaluator:
 
         # Emulators release the GIL, and take the cores. Other environments would only contend for it.
         threads = 1 if source.protocol else machine.torch_threads(self._cores, policy.device, policy.network)
-        idle, played = list(self._envs), list[_Episode]()
-        playing: list[_Episode] = []
+        idle, played = list(self._envs), list[Playing]()
+        playing: list[Playing] = []
         with ThreadPoolExecutor(self._cores) as pool, machine.torch_settings(threads, tf32=False):
             for_each = pool.map if source.protocol else map
             while playing or len(played) < episodes:
                 check_in()
                 while idle and len(played) < episodes:
                     rng = generator(seed, Stream.EVALUATION, len(played))
-                    played.append(_Episode(idle.pop(), policy, rng, epsilon))
+                    played.append(Playing(idle.pop(), policy, rng, epsilon))
                     playing.append(played[-1])
-                list(for_each(_Episode.advance, playing))
+                list(for_each(Playing.advance, playing))
                 idle += [episode.env for episode in playing if episode.over]
-                playing = [episode for episode in playing if not episode.over]
+                advanced, playing = playing, [episode for episode in playing if not episode.over]
                 _choose_actions(policy, playing, sample)
+                if watch:
+                    for episode in advanced:
+                        watch(episode)
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
         return Evaluation(source.name, source.protocol, returns, lengths, sum(episode.capped for episode in played))
@@ -100,7 +107,9 @@ class Evaluator:
             env.close()
 
 
-class _Episode:
+class Playing:
+    """One episode, under way or over."""
+
     def __init__(self, env: Env, policy: Policy, rng: np.random.Generator, epsilon: float) -> None:
         self.env, self._spaces, self.rng, self._epsilon = env, policy.spaces, rng, epsilon
         self.score, self.length = 0.0, 0
@@ -128,7 +137,7 @@ class _Episode:
             self.mask = self._spaces.read_mask(info.get("action_mask"))
 
 
-def _choose_actions(policy: Policy, playing: list[_Episode], sample: bool) -> None:
+def _choose_actions(policy: Policy, playing: list[Playing], sample: bool) -> None:
     if playing:
         observations = np.array([episode.observation for episode in playing])
         require_finite(observations)

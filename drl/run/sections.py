@@ -172,6 +172,7 @@ class Eval(Section):
     episodes: Annotated[Positive, Field(le=1_000_000)] = 10
     epsilon: Probability = 0.0
     sample: bool = False
+    clip_steps: Annotated[Count, Field(le=10_000)] = 0
 
 
 class Goal(Section):

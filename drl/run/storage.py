@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +21,30 @@ PARTIAL_SUFFIX = ".partial"
 _METADATA_KEY = "drl"
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
+def output_path(given: str | os.PathLike[str]) -> Path:
+    """Where a user asked for a file, once it is known that one can go there."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on an unknown user)
+    if os.path.isdir(path) or not os.path.isdir(path.parent):  # noqa: PTH112 (never raises)
+        raise UserError(f"Cannot write {path}: give a file's name, in a folder that exists.")
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which takes the place of `path` unless something raises."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
-        with partial.open("wb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

@@ -5,11 +5,14 @@ import statistics
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from benchmarks import speeds
 from benchmarks.processes import command_seconds, in_new_process
+from benchmarks.speeds import PONG
 
-PONG = "PongNoFrameskip-v4"
 WARMUP_STEPS = 1000
 CAPACITY = 100_000  # Stable-Baselines3 would need 56 GB for a million
 
@@ -36,76 +39,35 @@ WORKS = {
 WORKS["cartpole-1"] = replace(WORKS["cartpole"], num_envs=1, steps={"cpu": (20_000, 10_000)})
 
 
-def drl_speed(work: Work, device: str) -> float:
-    """Steps per second of `drl.train`, with its logging and its last checkpoint, but not its last evaluation."""
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    import drl
-
-    untimed = work.untimed_steps(device)
+def drl_speed(work: Work, device: str, recipe: str = "dqn") -> float:
     settings = {
+        "device": device,
+        "num_envs": work.num_envs,
         "dqn.batch_size": work.batch_size,
         "dqn.update_every_steps": work.update_every_steps,
         "dqn.warmup_steps": WARMUP_STEPS,
         "replay.capacity": CAPACITY,
-        "eval.every_steps": 0,
-        "eval.episodes": 1,
-        "log.every_steps": untimed,
-        # Stable-Baselines3 has none of these. On Atari they are off already.
-        "dqn.double": False,
-        "dqn.n_step": 1,
-        "model.layer_norm": False,
     }
-    steps = untimed + work.steps[device][0]
-    with tempfile.TemporaryDirectory() as out:
-        run = drl.train(
-            "dqn", work.env, steps=steps, num_envs=work.num_envs, device=device, out=out, set=settings, quiet=True
-        )
-        ended = time.time() - json.loads(Path(out, "summary.json").read_text())["evaluation_seconds"]
-        start = next(log for log in EventAccumulator(out).Reload().Scalars("train/epsilon") if log.step >= untimed)
-    return (run.steps - start.step) / (ended - start.wall_time)
+    if recipe == "dqn":  # Stable-Baselines3 has none of these. On Atari they are off already.
+        settings |= {"dqn.double": False, "dqn.n_step": 1, "model.layer_norm": False}
+    return speeds.drl_speed(recipe, work.env, settings, work.untimed_steps(device), work.steps[device][0])
 
 
-def sb3_speed(work: Work, device: str, alternative: bool) -> float:
-    """`alternative` tries the other sensible set-up: subprocesses for Atari, and one thread for CartPole."""
-    import ale_py
-    import torch
+def sb3_model(work: Work, device: str, *arguments: Any, **options: Any) -> Any:
     from stable_baselines3 import DQN
-    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
-    if work.env == PONG:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        vector = SubprocVecEnv if alternative else None
-        envs = VecFrameStack(make_atari_env(f"ale_py:{PONG}", work.num_envs, vec_env_cls=vector), 4)
-        policy = {"policy": "CnnPolicy"}
-    else:
-        envs = make_vec_env(work.env, work.num_envs)
-        policy = {"policy": "MlpPolicy", "policy_kwargs": {"net_arch": [128, 128]}}
-        if alternative:
-            torch.set_num_threads(1)
-
-    untimed, timed = work.untimed_steps(device), work.steps[device][1]
-    with tempfile.TemporaryDirectory() as out:
-        model = DQN(
-            env=envs,
-            buffer_size=CAPACITY,
-            learning_starts=WARMUP_STEPS,
-            batch_size=work.batch_size,
-            train_freq=max(1, work.update_every_steps // work.num_envs),
-            gradient_steps=max(1, work.num_envs // work.update_every_steps),
-            target_update_interval=1000,
-            tensorboard_log=out,
-            device=device,
-            **policy,
-        )
-        model.learn(untimed)
-        first_step, began = model.num_timesteps, time.perf_counter()
-        model.learn(timed, reset_num_timesteps=False)
-        model.save(Path(out, "model"))
-        speed = (model.num_timesteps - first_step) / (time.perf_counter() - began)
-    envs.close()
-    return speed
+    return DQN(
+        *arguments,
+        buffer_size=CAPACITY,
+        learning_starts=WARMUP_STEPS,
+        batch_size=work.batch_size,
+        train_freq=max(1, work.update_every_steps // work.num_envs),
+        gradient_steps=max(1, work.num_envs // work.update_every_steps),
+        target_update_interval=1000,
+        policy_kwargs=None if work.env == PONG else {"net_arch": [128, 128]},
+        device=device,
+        **options,
+    )
 
 
 def emulator_speed(num_envs: int) -> float:
@@ -135,8 +97,33 @@ def compare(work: Work, device: str) -> str:
         limit = in_new_process(emulator_speed, work.num_envs)
         return f"{ours:,.0f} steps/s, {ours / limit:.0%} of the emulator's {limit:,.0f}"
     setups = [False] if work.env == PONG and work.num_envs == 1 else [False, True]
-    theirs = max(in_new_process(sb3_speed, work, device, alternative) for alternative in setups)
-    return f"{ours:,.0f} steps/s, {ours / theirs:.2f}× Stable-Baselines3's {theirs:,.0f}"
+    peer = partial(sb3_model, work, device), work.env, work.num_envs, work.untimed_steps(device), work.steps[device][1]
+    return speeds.ratio(ours, max(in_new_process(speeds.sb3_speed, *peer, other) for other in setups))
+
+
+def rainbow_beside_dqn(device: str) -> str:
+    plain, rainbow = (in_new_process(drl_speed, WORKS["B"], device, recipe) for recipe in ("dqn", "rainbow"))
+    return f"{rainbow:,.0f} steps/s, {rainbow / plain:.0%} of dqn's {plain:,.0f}"
+
+
+def priorities() -> str:
+    """All that a million priorities add to one turn of 16 environments, which has four batches of 32."""
+    import numpy as np
+
+    from drl.memory import Priorities
+
+    rng, tree, turns = np.random.default_rng(0), Priorities(10**6), 5000
+    tree.update(np.arange(10**6), rng.exponential(size=10**6))
+    errors, fresh = rng.exponential(size=128), np.arange(16)
+    began = time.perf_counter()
+    for turn in range(turns):
+        tree.remove(fresh + 16 * turn + 96)
+        tree.admit(fresh + 16 * turn)
+        rows = tree.draw(128, rng)
+        tree.weights(rows.reshape(4, 32), 0.5)
+        tree.update(rows, errors)
+    seconds = (time.perf_counter() - began) / turns
+    return f"{seconds * 1e6:.0f} µs a turn, which would allow {16 / seconds:,.0f} steps/s"
 
 
 def pong_to_18(device: str) -> str:
@@ -176,14 +163,3 @@ def full_replay() -> str:
         Checkpoints(Path(out), usable_cores()).save(replay.state_dict())
         seconds, on_disk = time.perf_counter() - began, sum(path.stat().st_size for path in Path(out).iterdir())
     return f"{held / 1e9:.2f} GB in memory; saved whole in {seconds:.1f} s, to {on_disk / 1e9:.2f} GB"
-
-
-def cartpole_seeds() -> str:
-    import drl
-
-    results = []
-    for seed in range(5):
-        with tempfile.TemporaryDirectory() as out:
-            run = drl.train("dqn", "CartPole-v1", seed=seed, out=out, quiet=True)
-            results.append(f"{drl.evaluate(run, episodes=100).mean:.1f} in {run.seconds:.0f} s")
-    return ", ".join(results)

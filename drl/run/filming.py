@@ -1,0 +1,81 @@
+"""Filming the very episodes that are scored, optionally with what the agent thinks beside them."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from drl.core.errors import UserError
+from drl.core.records import Array
+from drl.envs import EnvSource
+from drl.run.evaluation import Evaluation, Evaluator, Playing
+from drl.run.policy import Policy
+from drl.run.sections import Eval
+from drl.run.video import video_file
+
+_SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor
+_PANEL_WIDTH, _ROW_HEIGHT, _MARGIN = 220, 20, 8
+_BACKGROUND, _TEXT, _BAR, _CHOSEN_BAR = "#15181d", "#e8e8e8", "#3a4656", "#2f7dd1"
+
+
+def film(policy: Policy, source: EnvSource, path: Path, settings: Eval, seed: int, overlay: bool = False) -> Evaluation:
+    """`source` is one that renders. Each step gives a frame, and so does each episode's end."""
+    panel = _Panel(policy, source) if overlay else None
+
+    def shoot(episode: Playing) -> None:
+        frame = np.asarray(episode.env.render())
+        if frame.ndim != 3:
+            raise UserError(f"{source.name} says that it renders, but its render() gave no RGB image.")
+        if (zoom := -(-_SMALLEST_SIDE // min(frame.shape[:2]))) > 1:
+            frame = frame.repeat(zoom, 0).repeat(zoom, 1)
+        add(np.hstack([frame, panel.draw(episode, len(frame))]) if panel else frame)
+
+    with video_file(path, source.frames_per_second) as add, closing(Evaluator(source, 1, parallel=1)) as evaluator:
+        return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon, settings.sample, watch=shoot)
+
+
+class _Panel:
+    """The score, and a bar for each legal action: its value, its probability, or how hard a motor is driven."""
+
+    def __init__(self, policy: Policy, source: EnvSource) -> None:
+        self._policy, self._names = policy, source.action_names
+        self._font = ImageFont.load_default(13)
+
+    def draw(self, episode: Playing, height: int) -> Array:
+        image = Image.new("RGB", (_PANEL_WIDTH, height), _BACKGROUND)
+        pen, right = ImageDraw.Draw(image), _PANEL_WIDTH - _MARGIN
+        title, bars = ("The end", []) if episode.over else self._bars(episode)
+        room = (height - _MARGIN) // _ROW_HEIGHT - 2
+        if len(bars) > room:
+            bars = sorted(sorted(bars, key=lambda bar: -bar[2])[:room])
+        lines = [(f"Step {episode.length:,}", f"Score {episode.score:,.6g}"), (title, "")]
+        for row, (action, number, share) in enumerate(bars, len(lines)):
+            top, chosen = _MARGIN + row * _ROW_HEIGHT, not self._policy.spaces.continuous and action == episode.chosen
+            end = _MARGIN + share * (right - _MARGIN)
+            pen.rectangle((_MARGIN, top, end, top + _ROW_HEIGHT - 3), _CHOSEN_BAR if chosen else _BAR)
+            lines.append((str(self._names[action])[:18], f"{number:.3f}"))
+        for row, (name, number_text) in enumerate(lines):
+            top = _MARGIN + row * _ROW_HEIGHT + 1
+            pen.text((_MARGIN + 3, top), name, _TEXT, self._font)
+            pen.text((right - 3, top), number_text, _TEXT, self._font, anchor="ra")
+        return np.asarray(image)
+
+    def _bars(self, episode: Playing) -> tuple[str, list[tuple[int, float, float]]]:
+        """A title, and each bar's action, number and share of the full length."""
+        policy, legal = self._policy, episode.mask.nonzero()[0]
+        outputs = policy.outputs(episode.observation[None], episode.mask[None])[0]
+        if policy.config.predicts:
+            return f"Value {outputs[0]:.3f}", []
+        if policy.spaces.continuous:
+            assert episode.chosen is not None
+            title, numbers = "Action", np.ravel(policy.spaces.actions.for_env(episode.chosen))
+            shares = (episode.chosen[0].clip(-1, 1) + 1) / 2
+        elif policy.has_q_values:
+            title, numbers = "Action values", outputs[legal]
+            shares = 0.1 + 0.9 * (numbers - numbers.min()) / (np.ptp(numbers) or 1)
+        else:
+            odds = np.exp(outputs[legal] - outputs[legal].max())
+            title, numbers = "Action probabilities", odds / odds.sum()
+            shares = numbers
+        return title, list(zip(legal.tolist(), numbers.tolist(), shares.tolist(), strict=True))

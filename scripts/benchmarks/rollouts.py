@@ -1,0 +1,72 @@
+"""PPO and A2C beside Stable-Baselines3, with the same settings."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from benchmarks import speeds
+from benchmarks.processes import in_new_process
+
+
+@dataclass(frozen=True)
+class Work:
+    recipe: str
+    env: str
+    num_envs: int
+    rollout_steps: int
+    epochs: int
+    minibatches: int
+    rollouts: dict[str, tuple[int, int]]  # timed on each device: by drl, and by its peer
+
+    @property
+    def batch(self) -> int:
+        return self.num_envs * self.rollout_steps
+
+    @property
+    def untimed_steps(self) -> int:
+        """Whole rollouts, and enough for every graph to be captured."""
+        return self.batch * (2 if self.epochs > 1 else 10)
+
+
+WORKS = {
+    "D": Work("ppo", speeds.PONG, 8, 128, 4, 4, {"cpu": (6, 4), "cuda": (80, 16)}),
+    "E": Work("ppo", speeds.PONG, 64, 128, 4, 4, {"cuda": (30, 3)}),
+    "a2c-pong": Work("a2c", speeds.PONG, 16, 5, 1, 1, {"cpu": (100, 60), "cuda": (1000, 200)}),
+    # Stable-Baselines3's defaults, with 8 environments sharing PPO's rollout.
+    "ppo-cartpole": Work("ppo", "CartPole-v1", 8, 256, 10, 32, {"cpu": (30, 10)}),
+    "a2c-cartpole": Work("a2c", "CartPole-v1", 8, 5, 1, 1, {"cpu": (2000, 800)}),
+}
+WORKS["ppo-cartpole-1"] = replace(WORKS["ppo-cartpole"], num_envs=1, rollout_steps=2048, rollouts={"cpu": (10, 5)})
+WORKS["ppo-walker"] = replace(WORKS["ppo-cartpole"], env="Walker2d-v5", rollouts={"cpu": (10, 5)})
+
+
+def drl_speed(work: Work, device: str) -> float:
+    settings = {
+        "device": device,
+        "num_envs": work.num_envs,
+        "rollout.steps": work.rollout_steps,
+        "rollout.epochs": work.epochs,
+        "rollout.minibatches": work.minibatches,
+        "actor_critic.normalise_advantages": work.recipe == "ppo",
+        "actor_critic.normalise_observations": False,
+        "actor_critic.normalise_rewards": False,
+        "optimizer.kind": "adam" if work.recipe == "ppo" else "rmsprop-uncentred",
+    }
+    timed = work.batch * work.rollouts[device][0]
+    return speeds.drl_speed(work.recipe, work.env, settings, work.untimed_steps, timed)
+
+
+def sb3_model(work: Work, device: str, *arguments: Any, **options: Any) -> Any:
+    from stable_baselines3 import A2C, PPO
+
+    options |= {"n_steps": work.rollout_steps, "device": device}
+    if work.recipe == "a2c":
+        return A2C(*arguments, **options)
+    return PPO(*arguments, n_epochs=work.epochs, batch_size=work.batch // work.minibatches, **options)
+
+
+def compare(work: Work, device: str) -> str:
+    ours = in_new_process(drl_speed, work, device)
+    peer = partial(sb3_model, work, device), work.env, work.num_envs, work.untimed_steps
+    timed = work.batch * work.rollouts[device][1]
+    return speeds.ratio(ours, max(in_new_process(speeds.sb3_speed, *peer, timed, other) for other in (False, True)))
