@@ -84,7 +84,7 @@ def test_every_game_of_the_standard_sets_has_a_human_score():
 
 
 def test_curves_average_each_seed_before_they_average_seeds():
-    write_run("runs/a", episodes=[(9, 0), (10, 2), (30, 5), (1000, 5)], **CARTPOLE)
+    write_run("runs/a", episodes=[(9, 0), (10, 2), (30, 5), (500, 5)], **CARTPOLE)
     write_run("runs/b", None, episodes=[(10, 3), (20, 7)], seed=1, **CARTPOLE)
     report = drl.report("runs", "report")
     curve = [(float(row["position"]), row["seeds"], float(row["score"])) for row in rows("curves.csv")[:3]]

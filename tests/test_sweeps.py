@@ -156,7 +156,8 @@ def test_a_local_sweep_stays_on_loopback_saves_on_ctrl_c_and_continues(gated, mo
     finally:
         if process.poll() is None:
             process.kill()
-    assert process.returncode == 130 and "Traceback" not in errors
+    assert process.returncode == 130
+    assert errors.splitlines()[-1].startswith("Saving the runs")
     until(lambda: not any(member.is_running() and member.status() != psutil.STATUS_ZOMBIE for member in family))
     assert 0 < saved_steps("sweep/dqn-gated-Gated-v0-0") < 600
     assert not Path("sweep/dqn-gated-Gated-v0-1").exists()

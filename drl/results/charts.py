@@ -47,10 +47,10 @@ def _draw_panel(panel: Axes, curves: Sequence[Curve]) -> None:
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
     for curve, colour in zip(curves, _COLOURS, strict=False):
         positions, mean = curve.positions / size, curve.mean
-        every_seed = np.where(curve.seeds == len(curve.by_seed), mean.value, np.nan)
+        value, low, high = np.where(curve.seeds == curve.seeds.max(), mean, np.nan)  # where no seed has dropped out
         panel.plot(positions, mean.value, color=colour, linewidth=1, linestyle=":")
-        panel.plot(positions, every_seed, color=colour, marker="." if np.isfinite(every_seed).sum() == 1 else "")
-        panel.fill_between(positions, mean.low, mean.high, color=colour, alpha=0.18, linewidth=0)
+        panel.plot(positions, value, color=colour, marker="." if np.isfinite(value).sum() == 1 else "")
+        panel.fill_between(positions, low, high, color=colour, alpha=0.18, linewidth=0)
     # The band of two or three seeds can be so wide that it would flatten every curve.
     scores = np.concatenate([curve.by_seed[np.isfinite(curve.by_seed)] for curve in curves])
     margin = 0.08 * (np.ptp(scores) or 1)

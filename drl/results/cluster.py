@@ -3,9 +3,9 @@
 import logging
 import os
 import signal
+import site
 import socket
 import sys
-import sysconfig
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -84,7 +84,7 @@ def _explained(address: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
+        reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise UserError(
             f"Cannot join a Ray cluster at {address}: {reason}. "
             "Run this on one of the cluster's nodes, with --address auto or the head's HOST:PORT."
@@ -101,5 +101,5 @@ def _own_code(imports: Collection[str]) -> list[str]:
         for place in list(spec.submodule_search_locations or [spec.origin])[:1]
     }
     roots = {places[top].parent for name in imports if (top := name.partition(".")[0]) in places}
-    installed = {Path(path).resolve() for path in sysconfig.get_paths().values()}
+    installed = {Path(path).resolve() for path in (*site.getsitepackages(), site.getusersitepackages())}
     return sorted({str(place) for place in places.values() if place.parent in roots - installed})

@@ -9,7 +9,7 @@ from drl.results.estimates import Estimate, mean_over_seeds, window_means
 from drl.results.groups import Group
 
 AXES = ("steps", "seconds")
-_WINDOWS = 100
+_WINDOWS = 50
 
 
 @dataclass(frozen=True)

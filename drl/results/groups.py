@@ -72,7 +72,7 @@ def group_seeds(histories: Sequence[History]) -> tuple[list[list[Group]], list[s
                     notes.append(f"Left out {run.path}: it has the settings and seed of {group.runs[-1].path}.")
                 else:
                     group.runs.append(run)
-    return sorted(groups, key=lambda task: task[0].task), notes
+    return groups, notes
 
 
 def atari_suites(groups: Iterable[Group]) -> list[Suite]:
@@ -107,10 +107,11 @@ def _agent_settings(config: Config) -> Settings:
 
 
 def _collect(items: Iterable[T], settings_of: Callable[[T], Settings]) -> list[list[T]]:
+    """In an order that follows from the settings, so that agents come in the same order on every task."""
     alike = defaultdict(list)
     for item in items:
         alike[json.dumps(settings_of(item), sort_keys=True)].append(item)
-    return list(alike.values())
+    return [alike[key] for key in sorted(alike)]
 
 
 def _names(everyone: Sequence[Settings], name_key: str) -> list[str]:

@@ -1,6 +1,8 @@
 """Runs as Ray tasks. Ray queues, places and retries them."""
 
+import signal
 from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,6 +35,10 @@ def _train(job: Job, home: Any, home_node: str, keep_replay: bool) -> str | None
                 folder.drop_replay()
     except (UserError, NumericalError) as error:
         return str(error)
+    except SystemExit as stop:
+        if stop.code == 128 + signal.SIGINT:  # cancelled, and saved. Ray would report an exit as a crash.
+            raise KeyboardInterrupt from None
+        raise
     return None
 
 
@@ -52,7 +58,7 @@ class Pool(ExitStack):
 
     def __post_init__(self) -> None:
         super().__init__()
-        self._tasks: dict[Any, Job] = {}
+        self._tasks: dict[Future[str | None], tuple[Job, Any]] = {}  # each with Ray's reference
         self._nodes: list[Resources] = []
 
     def submit(self, jobs: Iterable[Job]) -> None:
@@ -67,11 +73,12 @@ class Pool(ExitStack):
     def wait_for(self, jobs: Iterable[Job]) -> None:
         awaited = {job.path for job in jobs}
         while awaited & self._under_way():
-            (task,), _ = ray.wait(list(self._tasks))
-            self._collect(self._tasks.pop(task), task)
+            # Not ray.wait, which turns the exit status that SIGTERM gives into 1.
+            for outcome in wait(self._tasks, return_when=FIRST_COMPLETED).done:
+                self._collect(self._tasks.pop(outcome)[0], outcome)
 
     def _under_way(self) -> set[Path]:
-        return {job.path for job in self._tasks.values()}
+        return {job.path for job, _ in self._tasks.values()}
 
     def _launch(self, job: Job) -> None:
         if starting := not self._nodes:
@@ -86,7 +93,7 @@ class Pool(ExitStack):
         sent = replace(job, path=job.path.absolute(), config=config.model_copy(update={"machine": machine}))
         options = {"num_cpus": share.cores, "num_gpus": share.gpus, "max_retries": self.retries}
         task = self._remote.options(**options).remote(sent, self._home, self._home_node, self.keep_replay)
-        self._tasks[task] = job
+        self._tasks[task.future()] = job, task
 
     def _connect(self, job: Job) -> None:
         self.enter_context(cluster.connected(self.address, job.modules))
@@ -99,9 +106,9 @@ class Pool(ExitStack):
         home: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Home)
         self._home = None if self.address is None else home.options(scheduling_strategy=here).remote()
 
-    def _collect(self, job: Job, task: Any) -> None:
+    def _collect(self, job: Job, outcome: Future[str | None]) -> None:
         try:
-            failure = ray.get(task)
+            failure = outcome.result()
         except ray.exceptions.RayTaskError as error:
             failure = f"{type(error.cause).__name__}: {error.cause}"
         except ray.exceptions.RayError as error:
@@ -116,6 +123,6 @@ class Pool(ExitStack):
     def _stop(self) -> None:
         if self._tasks:
             self.say("Saving the runs that are under way. The same command continues the sweep.")
-            for task in reversed(self._tasks):  # the queued ones first, or they would start as others stop
+            for _, task in reversed(self._tasks.values()):  # the queued ones first, or they would start as others stop
                 ray.cancel(task, recursive=False)
-            ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=_SAVE_SECONDS)
+            wait(self._tasks, _SAVE_SECONDS)

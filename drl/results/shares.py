@@ -18,7 +18,7 @@ def share_out(nodes: Sequence[Resources], runs: int, on_gpu: bool, cores: int | 
     """As many runs go at once as there is room for, and they split the cores. `cores` and `gpus` are the user's."""
     usable = [node for node in nodes if node.cores >= (cores or 1) and (node.gpus or not on_gpu)]
     if not usable:
-        wanted = f"{cores or 1} cores{' and a GPU' if on_gpu else ''}"
+        wanted = (f"{cores} cores" if cores and cores > 1 else "a core") + (" and a GPU" if on_gpu else "")
         raise UserError(f"No machine here has {wanted} for a run. Change --cores or --device, or add such a node.")
     runs_on_a_gpu = min(_MOST_RUNS_ON_A_GPU, math.ceil(runs / sum(node.gpus for node in usable))) if on_gpu else 1
     # Rounded down to Ray's precision, or three thirds might not fit on a card.
