@@ -122,6 +122,8 @@ def test_a_sweep_survives_the_killing_of_a_node(gated):
             killing = threads.submit(kill_a_node)
             result = drl.sweep("mine.toml", ENV, seeds=2, out="sweep", address=cluster.address, set=SMALL | OFTEN)
             killing.result()
+            Path("maze.txt").write_text("S.G")
+            mazes = drl.sweep("q-learning", "maze.txt", seeds=1, out="mazes", address=cluster.address, steps=500)
         finally:
             cluster.shutdown()
 
@@ -131,6 +133,8 @@ def test_a_sweep_survives_the_killing_of_a_node(gated):
         assert_equals_a_single_run(run)
         assert not (run.path / "state").exists()
     assert [row["seeds"] for row in result.report.scores] == [2]
+    # With no module to send, and no replay to drop.
+    assert [(run.score, saved_steps(run)) for run in mazes.runs] == [(-2, 500)]
 
 
 def test_a_local_sweep_stays_on_loopback_saves_on_ctrl_c_and_continues(gated, monkeypatch):

@@ -50,8 +50,9 @@ def connected(address: str | None, imports: Collection[str]) -> Iterator[None]:
             stack.enter_context(loopback_only())
             _start_locally()
         else:
+            code = _own_code(imports)  # Ray's nodes fail on an empty list
             with _explained(address):
-                ray.init(address, runtime_env={"py_modules": _own_code(imports)}, logging_level=logging.ERROR)
+                ray.init(address, runtime_env={"py_modules": code} if code else None, logging_level=logging.ERROR)
         if threading.current_thread() is threading.main_thread():  # Ray has put in a handler of its own
             signal.signal(signal.SIGTERM, usual)
         yield
