@@ -60,7 +60,7 @@ OFTEN = {"checkpoint.every_steps": 300}
 def _private_ray():
     """Ray's files and token stay out of the user's. Its sockets need a short path."""
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ):
-        os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex())
+        os.environ.update(RAY_TMPDIR=folder, TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex())
         yield
 
 
