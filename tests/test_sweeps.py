@@ -60,7 +60,7 @@ OFTEN = {"checkpoint.every_steps": 300}
 def _private_ray():
     """Ray's files and token stay out of the user's. Its sockets need a short path."""
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ):
-        os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex())
+        os.environ.update(RAY_TMPDIR=folder, TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex())
         yield
 
 
@@ -122,6 +122,8 @@ def test_a_sweep_survives_the_killing_of_a_node(gated):
             killing = threads.submit(kill_a_node)
             result = drl.sweep("mine.toml", ENV, seeds=2, out="sweep", address=cluster.address, set=SMALL | OFTEN)
             killing.result()
+            Path("maze.txt").write_text("S.G")
+            mazes = drl.sweep("q-learning", "maze.txt", seeds=1, out="mazes", address=cluster.address, steps=500)
         finally:
             cluster.shutdown()
 
@@ -131,6 +133,8 @@ def test_a_sweep_survives_the_killing_of_a_node(gated):
         assert_equals_a_single_run(run)
         assert not (run.path / "state").exists()
     assert [row["seeds"] for row in result.report.scores] == [2]
+    # With no module to send, and no replay to drop.
+    assert [(run.score, saved_steps(run)) for run in mazes.runs] == [(-2, 500)]
 
 
 def test_a_local_sweep_stays_on_loopback_saves_on_ctrl_c_and_continues(gated, monkeypatch):
@@ -156,7 +160,8 @@ def test_a_local_sweep_stays_on_loopback_saves_on_ctrl_c_and_continues(gated, mo
     finally:
         if process.poll() is None:
             process.kill()
-    assert process.returncode == 130 and "Traceback" not in errors
+    assert process.returncode == 130
+    assert errors.splitlines()[-1].startswith("Saving the runs")
     until(lambda: not any(member.is_running() and member.status() != psutil.STATUS_ZOMBIE for member in family))
     assert 0 < saved_steps("sweep/dqn-gated-Gated-v0-0") < 600
     assert not Path("sweep/dqn-gated-Gated-v0-1").exists()
