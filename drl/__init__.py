@@ -8,9 +8,12 @@ from drl import problems
 from drl.core.errors import UserError
 
 if TYPE_CHECKING:
-    from drl.api import evaluate, load, make_env, resume, train
+    from drl.api import evaluate, load, resume, train
+    from drl.envs import make_env
+    from drl.results.exporting import export
     from drl.results.reporting import Report, report
     from drl.results.sweeping import Sweep, sweep
+    from drl.results.watching import watch
     from drl.run.evaluation import Evaluation
     from drl.run.folder import Run
     from drl.run.policy import Policy
@@ -25,6 +28,7 @@ __all__ = [
     "Sweep",
     "UserError",
     "evaluate",
+    "export",
     "load",
     "make_env",
     "report",
@@ -33,6 +37,7 @@ __all__ = [
     "solve",
     "sweep",
     "train",
+    "watch",
 ]
 
 _HOMES = {
@@ -41,10 +46,13 @@ _HOMES = {
     "Report": "results.reporting",
     "Run": "run.folder",
     "Sweep": "results.sweeping",
+    "export": "results.exporting",
+    "make_env": "envs",
     "report": "results.reporting",
     "show": "run.showing",
     "solve": "run.solving",
     "sweep": "results.sweeping",
+    "watch": "results.watching",
 }
 
 # PyTorch's idle threads spin for milliseconds by default, on the very cores that the emulators are about to need.

@@ -164,7 +164,11 @@ def parts_of(observations, name="observation"):
         (lambda: Guess(NESTED), "ppo", {}),
         (lambda: Guess(spaces.Discrete(50, start=-7)), "rainbow", {}),
         (lambda: Guess(spaces.Box(0, 255, (40, 44, 3), np.uint8)), "pqn", {}),
-        (lambda: Guess(spaces.Box(0, 255, (2, 20, 20, 3), np.uint8)), "dqn-fast", {"network": "impala", "model.pool": 2, "model.spectral_norm": True}),
+        (
+            lambda: Guess(spaces.Box(0, 255, (2, 20, 20, 3), np.uint8)),
+            "dqn-fast",
+            {"network": "impala", "model.pool": 2, "model.spectral_norm": True},
+        ),
         (Aim, "reinforce", {"actor_critic.baseline": False}),
         ("Pendulum-v1", "ppo", {}),
         ("MountainCar-v0", "sarsa", None),

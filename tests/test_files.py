@@ -122,8 +122,11 @@ def test_files_from_a_newer_release_say_so():
             use("run")
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-@pytest.mark.parametrize("name", ["cartpole", "breakout", "bicycle", "prediction"])
+def stored_runs(version):
+    return [(version, name) for name in json.loads((ROOT / f"tests/data/format-{version}/values.json").read_text())]
+
+
+@pytest.mark.parametrize(("version", "name"), [run for version in range(FORMAT) for run in stored_runs(version + 1)])
 def test_stored_runs_of_every_format_open_whole(version, name, capsys):
     stored = ROOT / f"tests/data/format-{version}"
     shutil.copytree(stored / name, "run")
@@ -133,15 +136,24 @@ def test_stored_runs_of_every_format_open_whole(version, name, capsys):
     assert policy.value(observation) == pytest.approx(expected, abs=1e-4)
     assert drl.load("run/best.safetensors").score is not None
 
-    old_curve, old_blocks = curve("run", "train/epsilon"), saved_loop("run").get("replay", {}).get("blocks", {})
+    old_curve, old_blocks = (
+        curve("run", "speed/steps_per_second"),
+        saved_loop("run").get("replay", {}).get("blocks", {}),
+    )
     old_rows = old_blocks["0"].read() if old_blocks else {}
     run = drl.resume("run", steps=policy.steps + 50)
     assert run.steps >= policy.steps + 50
     # Emulators and mazes use whole numbers, so they come back exactly on any machine.
-    assert "not deterministic" not in capsys.readouterr().err or name in ("cartpole", "bicycle")
-    assert curve("run", "train/epsilon")[: len(old_curve)] == old_curve != []
+    assert "not deterministic" not in capsys.readouterr().err or name in ("cartpole", "bicycle", "ppo")
+    assert curve("run", "speed/steps_per_second")[: len(old_curve)] == old_curve != []
     for column, old in old_rows.items():
         assert np.array_equal(saved_loop("run")["replay"]["blocks"]["0"].read()[column][: len(old)], old)
+
+
+def test_the_command_that_started_a_released_run_still_continues_it():
+    shutil.copytree(ROOT / "tests/data/format-1/cartpole", "run")
+    settings = {"model.hidden": [8], "dqn.batch_size": 4, "dqn.warmup_steps": 40, "replay.capacity": 400}
+    assert drl.train("dqn", "CartPole-v1", steps=200, num_envs=2, set=settings, out="run", quiet=True).steps >= 200
 
 
 def test_a_folder_that_holds_anything_else_is_refused_untouched():

@@ -13,7 +13,7 @@ import pytest
 from support import assert_same_state, curve, flags, saved_loop, train
 
 import drl
-from drl.core.workers import WorkerError
+from drl.core.errors import WorkerError
 
 IN_WORKERS = [("a3c", {}), ("ppo", {"machine.env_processes": 2})]
 

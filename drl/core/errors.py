@@ -1,4 +1,4 @@
-"""The failures that are reported in a line or two, with no traceback."""
+"""The failures that are reported by their message, with no traceback of our own."""
 
 
 class UserError(ValueError):
@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class NumericalError(ArithmeticError):
     """A NaN or an infinity appeared. The message names where."""
+
+
+class WorkerError(RuntimeError):
+    """A worker process raised or died. The message holds its traceback, which is the one that matters."""

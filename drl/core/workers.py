@@ -16,17 +16,13 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 
-from drl.core.errors import NumericalError, UserError
+from drl.core.errors import NumericalError, UserError, WorkerError
 
 # Entered in the worker, where it gives the function that answers each request.
 Service: TypeAlias = Callable[..., AbstractContextManager[Callable[[Any], Any]]]
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 2.0  # to close its environments, before it is killed
-
-
-class WorkerError(RuntimeError):
-    """A worker raised or died. The message holds its traceback."""
 
 
 class Worker:

@@ -16,8 +16,9 @@ from drl import api
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
 from drl.results.deployed import Deployed
+from drl.run.folder import output_path
 from drl.run.policy import Policy
-from drl.run.storage import output_path, write_atomically
+from drl.run.storage import write_atomically
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -51,7 +52,7 @@ def _trace(policy: Policy) -> "ModelProto":
         torch.from_numpy(np.stack([np.asarray(part.sample(), part.dtype)] * _TRACED_BATCH))
         for part in copy.deepcopy(module.parts).values()
     ]
-    masked = not (policy.spaces.continuous or policy.is_random)
+    masked = not (policy.spaces.continuous or policy.is_random or policy.config.protocol != "none")
     mask = torch.ones(_TRACED_BATCH, policy.spaces.num_actions, dtype=torch.bool) if masked else None
     batch = {0: torch.export.Dim("batch")}
     with _quietly():
@@ -79,8 +80,8 @@ def _make_mask_optional(model: "ModelProto", num_actions: int) -> None:
 def _forget_origins(model: "ModelProto") -> None:
     """PyTorch notes each node's stack trace, with the paths of the machine that exported it."""
     graph = model.graph
-    holders: list[Any] = [*graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    for holder in (model, graph, *holders):
+    holders: list[Any] = [model, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for holder in holders:
         holder.ClearField("metadata_props")
 
 

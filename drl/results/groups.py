@@ -19,7 +19,15 @@ T = TypeVar("T")
 
 _TASK = ("env", "protocol", "max_episode_steps", "env_options")
 # A run that continues may change these, but they bear on its final score or say what to call it.
-_ALSO_TELL_APART = ("recipe", "steps", "goal.score", "eval.epsilon", "eval.episodes", "machine.precision")
+_ALSO_TELL_APART = (
+    "recipe",
+    "steps",
+    "goal.score",
+    "eval.epsilon",
+    "eval.sample",
+    "eval.episodes",
+    "machine.precision",
+)
 _GOAL_CHECKS = ("goal.every_steps", "goal.episodes")
 _LONGEST_VALUE = 40
 

@@ -2,22 +2,23 @@
 
 import os
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from drl.core.errors import UserError
 from drl.envs import EnvFunction
-from drl.envs.names import module_of
 from drl.results.variations import Point, describe
 from drl.run import machine
 from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config
-from drl.run.folder import Run, RunFolder, default_path, file_name
+from drl.run.folder import Run, RunFolder, default_path, file_name, own_modules
 from drl.run.request import Request
 from drl.run.settings import Settings, from_assignments, merge
-from drl.run.startup import _plan_maze
+from drl.run.startup import plan_maze
+from drl.run.user_parts import given_parts
 
 _LONGEST_NAME = 80
 
@@ -30,6 +31,7 @@ class Job:
     config: Config
     env_function: EnvFunction | None
     modules: Collection[str]  # the user's, which the node must import
+    parts: dict[str, Callable[..., Any]]  # the user's networks and losses that were passed as objects
 
     def finished(self) -> Run | None:
         return RunFolder(self.path).finished(self.config)
@@ -70,15 +72,15 @@ class Plan:
 
     def _seeds(self, request: Request, function: EnvFunction | None, parent: Path) -> Iterator[Job]:
         fresh = request.resolve()
-        _plan_maze(fresh, request.source)  # refuses one that cannot be learned
-        modules = [*self.imports, *filter(None, [module_of(fresh.env)])]
+        plan_maze(fresh, request.source)  # refuses one that cannot be learned
+        modules = [*self.imports, *own_modules(fresh)]
         for seed in range(self.seeds):
             config = fresh.model_copy(update={"seed": seed})
             folder = RunFolder(parent / default_path(config).name)
             if (saved := folder.saved_config()) is not None:
                 config = request.resolve(continued=saved).model_copy(update={"seed": seed})
                 _require_continuable(folder, saved, config)
-            yield Job(folder.path, self._placed(request, config), function, modules)
+            yield Job(folder.path, self._placed(request, config), function, modules, dict(given_parts))
 
     def _placed(self, request: Request, config: Config) -> Config:
         """`auto` is settled here, or a run would take a GPU that Ray has not given it."""

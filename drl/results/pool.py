@@ -19,6 +19,7 @@ from drl.results.transfer import Home, working_copy
 from drl.run.folder import Run, RunFolder
 from drl.run.request import saved_source
 from drl.run.startup import start_or_continue
+from drl.run.user_parts import given_parts
 
 _SAVE_SECONDS = 300
 
@@ -26,6 +27,7 @@ _SAVE_SECONDS = 300
 def _train(job: Job, home: Any, home_node: str, keep_replay: bool) -> str | None:
     """Returns the reason for a failure that trying again would only repeat. Ray retries any other."""
     at_home = ray.get_runtime_context().get_node_id() == home_node
+    given_parts.update(job.parts)
     try:
         with nullcontext(RunFolder(job.path)) if at_home else working_copy(home, job.path) as folder:
             if folder.finished(job.config) is None:

@@ -12,6 +12,7 @@ import filelock
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
 from drl.envs import EnvFunction
+from drl.envs.names import module_list
 from drl.results import output
 from drl.results.atari import game_set
 from drl.results.plan import Plan
@@ -84,7 +85,7 @@ def sweep(
     folder = user_path(out)
     marker = output.marker_of(folder, "sweep")
     output.marker_of(folder / "report", "report")
-    modules = [imports] if isinstance(imports, str) else list(imports)
+    modules = module_list(imports)
     plan = Plan(recipe, _environments(env), seeds, changes, modules, folder, on_cluster=address is not None)
     points = edge_points(space) if space else grid_points(read_space(grid))
     batches = [plan.jobs(point) for point in points]

@@ -7,10 +7,10 @@ from drl import api
 from drl.core.extras import require_extra
 from drl.envs import EnvFunction
 from drl.run.evaluation import Evaluation
+from drl.run.folder import output_path
 from drl.run.policy import Policy
 from drl.run.request import saved_source
 from drl.run.settings import read_count
-from drl.run.storage import output_path
 
 
 def watch(

@@ -54,6 +54,10 @@ class EventLog:
         )
         self._write(step, summary=summary_pb2.Summary(value=[entry]))
 
+    def image(self, step: int, tag: str, gif: bytes) -> None:
+        entry = summary_pb2.Summary.Value(tag=tag, image=summary_pb2.Summary.Image(encoded_image_string=gif))
+        self._write(step, summary=summary_pb2.Summary(value=[entry]))
+
     def _write(self, step: int, **contents: Any) -> None:
         self._records.write(event_pb2.Event(wall_time=time.time(), step=step, **contents).SerializeToString())
 

@@ -19,6 +19,7 @@ from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate
 from drl.run.storage import PARTIAL_SUFFIX, write_atomically
+from drl.run.user_parts import modules_of_parts
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,25 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return expanded
 
 
+def output_path(given: str | os.PathLike[str]) -> Path:
+    """Where a user asked for a file, once it is known that one can go there."""
+    path = user_path(given)
+    if path.is_dir() or not path.parent.is_dir():
+        raise UserError(f"Cannot write {path}: give a file's name, in a folder that exists.")
+    return path
+
+
+def own_modules(config: Config) -> list[str]:
+    """The user's, which the run's environment, network and loss come from."""
+    return list(dict.fromkeys(filter(None, [module_of(config.env), *modules_of_parts(config.model_dump())])))
+
+
 def command_for(command: str, path: Path, config: Config) -> str:
     """What to type to use a run, quoted for a shell."""
-    module = module_of(config.env)
     folder = f"./{path}" if str(path).startswith("-") else str(path)
-    return shlex.join(["drl", command, folder, *(["--import", module] if module else [])])
+    return shlex.join(
+        ["drl", command, folder, *(word for module in own_modules(config) for word in ("--import", module))]
+    )
 
 
 class RunFolder:
@@ -148,5 +163,5 @@ class RunFolder:
 
     def drop_replay(self) -> None:
         """The rest of the state is no use without it. A run that has no replay keeps its state."""
-        if any(self.state.glob("*.zst")):
+        if any(self.state.glob("loop.replay.*")):
             shutil.rmtree(self.state)

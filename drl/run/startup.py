@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 import torch
 
 from drl.core.errors import UserError
+from drl.core.extras import require_extra
 from drl.core.records import State
 from drl.envs import EnvSource, Spaces
 from drl.planning import value_iteration
@@ -42,7 +43,10 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
             display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on, give {further}.")
             return folder.result(config, record.summary())
 
-        best_value = _plan_maze(config, source)
+        if config.eval.clip_steps:
+            require_extra("video", "imageio_ffmpeg")
+            source.rendering()  # refuses one that cannot be filmed
+        best_value = plan_maze(config, source)
         followed = Policy.from_tree(saved["followed"]) if saved and saved["followed"] else None
         trainer = build_trainer(config, source, cores, followed)
         loop = stack.enter_context(closing(trainer.loop))
@@ -81,7 +85,7 @@ def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoint
     return saved
 
 
-def _plan_maze(config: Config, source: EnvSource) -> float | None:
+def plan_maze(config: Config, source: EnvSource) -> float | None:
     """Refuses a maze in which no agent could learn the way. Returns the start's best value, if that is quick."""
     if (maze := source.maze) is None:
         return None

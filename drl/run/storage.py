@@ -21,14 +21,6 @@ PARTIAL_SUFFIX = ".partial"
 _METADATA_KEY = "drl"
 
 
-def output_path(given: str | os.PathLike[str]) -> Path:
-    """Where a user asked for a file, once it is known that one can go there."""
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises on an unknown user)
-    if os.path.isdir(path) or not os.path.isdir(path.parent):  # noqa: PTH112 (never raises)
-        raise UserError(f"Cannot write {path}: give a file's name, in a folder that exists.")
-    return path
-
-
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to, which takes the place of `path` unless something raises."""

@@ -3,6 +3,8 @@
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from drl.core.errors import NumericalError
@@ -150,6 +152,8 @@ class Training:
             result = self.evaluator.evaluate(
                 policy, settings.episodes, seed, settings.epsilon, settings.sample, stop.check
             )
+            if settings.clip_steps:
+                self._log_clip(policy, seed)
         finally:
             policy.network.train()
         policy.score = record.score = result.mean
@@ -161,6 +165,14 @@ class Training:
         self.display.say(f"Evaluation at step {steps:,}: {result}")
         record.evaluation_seconds += time.perf_counter() - began
         return result.mean
+
+    def _log_clip(self, policy: Policy, seed: int) -> None:
+        from drl.run.filming import film  # it needs an extra
+
+        settings = self.config.eval.model_copy(update={"episodes": 1})
+        with TemporaryDirectory() as folder:
+            film(policy, self.source.rendering(settings.clip_steps), clip := Path(folder, "clip.gif"), settings, seed)
+            self.events.image(self._loop.steps, "eval/clip", clip.read_bytes())
 
     def _checked_policy(self) -> Policy:
         self._log()  # a NaN in the metrics is nearer to the source

@@ -11,7 +11,8 @@ from drl.envs.names import import_user_module, was_requested
 PART_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _SETTINGS = (("network",), ("dqn", "loss"), ("pqn", "loss"), ("actor_critic", "loss"))
 
-_given: dict[str, Callable[..., Any]] = {}  # passed as objects in this process, where they may have no importable name
+# Those passed as objects in this process, where they may have no name that could be imported.
+given_parts: dict[str, Callable[..., Any]] = {}
 
 
 def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:
@@ -25,21 +26,22 @@ def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:
             holder = adopted[section[0]] = dict(adopted[section[0]])
         if callable(part := holder.get(key)):
             holder[key] = _name_of(part)
-            _given[holder[key]] = part
+            given_parts[holder[key]] = part
         elif isinstance(part, str) and PART_NAME.fullmatch(part):
             import_user_module(part.partition(":")[0])
     return adopted
 
 
 def modules_of_parts(settings: dict[str, Any]) -> list[str]:
-    values = [(settings.get(section[0], {}) if section else settings).get(key) for *section, key in _SETTINGS]
-    return [value.partition(":")[0] for value in values if value and PART_NAME.fullmatch(value)]
+    """Of those that were named, and not passed as objects."""
+    names = [(settings.get(section[0], {}) if section else settings).get(key, "") for *section, key in _SETTINGS]
+    return [name.partition(":")[0] for name in names if PART_NAME.fullmatch(name) and name not in given_parts]
 
 
 def locate(name: str) -> Callable[..., Any]:
     """Running it is running code, so a file alone can never ask for it."""
-    if name in _given:
-        return _given[name]
+    if name in given_parts:
+        return given_parts[name]
     module, _, attribute = name.partition(":")
     if not was_requested(module):
         raise UserError(

@@ -1,0 +1,51 @@
+"""The `drl` command. Heavy imports wait until a command runs."""
+
+import errno
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from drl.cli import comparing, policies, training
+from drl.cli.shared import fail
+from drl.core.errors import NumericalError, UserError, WorkerError
+
+_STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+
+app = typer.Typer(
+    help="Train, evaluate and inspect reinforcement learning agents, from small mazes to Atari.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(training.train)
+app.command()(training.resume)
+app.command("eval")(policies.evaluate)
+app.command()(policies.watch)
+app.command()(policies.export)
+app.command()(policies.show)
+app.command()(training.solve)
+app.command()(comparing.report)
+app.command(cls=comparing.SeveralEnvs)(comparing.sweep)
+app.command("list")(training.list_recipes)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.path.append(str(Path.cwd()))  # for module:Id and --import; last, so that it shadows nothing
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        app(arguments, prog_name="drl")
+    except UserError as error:
+        fail(str(error), 2)
+    except (NumericalError, WorkerError) as error:
+        fail(str(error), 1)
+    except OSError as error:
+        if error.errno not in _STORAGE_ERRORS:
+            raise
+        fail(f"Cannot write: {error}. The last checkpoint is whole: mend the cause, and run this again.", 1)
+    sys.exit(0)
