@@ -5,6 +5,8 @@ from math import log
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from drl.core import schedules
 from drl.ops.distributional import project, quantile_loss
@@ -133,6 +135,18 @@ def test_exploration_is_uniform_over_legal_actions():
 )
 def test_schedules(schedule, values):
     assert [schedule(step) for step in (0, 50, 100, 10**9)] == pytest.approx(values)
+
+
+@given(
+    points=st.dictionaries(st.integers(0, 10**9), st.floats(1e-9, 1e3), min_size=2, max_size=5),
+    step=st.integers(0, 10**10),
+)
+def test_schedules_equal_interpolation_and_then_hold(points, step):
+    steps, values = zip(*sorted(points.items()), strict=True)
+    assert schedules.piecewise(sorted(points.items()))(step) == pytest.approx(np.interp(step, steps, values), abs=1e-9)
+    ends = values[0], values[-1]
+    expected = np.exp(np.interp(step, (0, steps[-1]), np.log(ends)))
+    assert schedules.exponential(*ends, steps[-1])(step) == pytest.approx(expected)
 
 
 def test_impossible_schedules_are_refused():

@@ -1,6 +1,9 @@
+import tomllib
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import ROOT
 
 import drl
@@ -141,6 +144,26 @@ def test_bad_files_name_their_cause(contents, message):
     Path("mine.toml").write_bytes(contents)
     with pytest.raises(drl.UserError, match=message):
         resolve(recipe="mine.toml")
+
+
+ANYTHING = st.recursive(
+    st.booleans() | st.integers() | st.floats() | st.text(max_size=6) | st.sampled_from(["1k", "10%", "auto", "cpu"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["start", "end", "points"]), inner),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("recipe", ["rainbow", "a3c", "pqn", "sarsa"])
+@given(data=st.data())
+def test_any_value_of_any_setting_is_refused_plainly_or_survives_a_round_trip(recipe, data):
+    key = data.draw(st.sampled_from(known_keys(type(resolve(recipe=recipe)))))
+    try:
+        changes = [{"env": "CartPole-v1"}, *from_assignments({key: data.draw(ANYTHING)})]
+        config = Request(recipe, changes, ()).resolve()
+    except drl.UserError as error:
+        assert len(str(error)) < 1000
+    else:
+        assert validate(tomllib.loads(config.to_toml())) == config
 
 
 def test_every_setting_is_documented():

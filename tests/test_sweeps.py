@@ -20,7 +20,7 @@ from support import SMALL, as_bytes, assert_same_state, contents, curve, flags, 
 from toy_envs import Loop
 
 import drl
-from drl import cli
+from drl import cli, nets
 from drl.results.cluster import loopback_only
 from drl.results.plan import Plan
 from drl.results.pool import Pool
@@ -298,3 +298,14 @@ def test_mistakes_are_reported_before_ray_starts(refusal, arguments, message):
 def test_a_missing_extra_is_reported_with_its_command(refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert 'needs optuna. In a clone of drl, run: pip install ".[sweep]"' in refusal("--env CartPole-v1")
+
+
+def test_a_network_of_your_own_and_a3cs_workers_run_under_a_sweep():
+    class Narrow(nets.MLP):
+        def __init__(self, spaces):
+            super().__init__(nets.Flatten(spaces.shape), [3])
+
+    options = {"seeds": 1, "steps": 300, "network": Narrow, "set": ["a3c.workers=1"], "quiet": True}
+    sweep = drl.sweep("a3c", "CartPole-v1", out="sweep", **options)
+    assert sweep.failures == {}
+    assert drl.load(sweep.runs[0]).network.encoder.features == 3

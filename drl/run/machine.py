@@ -81,6 +81,11 @@ def require_memory(part: str, needed: int, free: int, setting: str) -> None:
         )
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, PyTorch has no type for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def _control_groups(file: str) -> list[Path]:
     """The Linux control groups (version 2) that hold this process and have that file."""
     membership = Path("/proc/self/cgroup")

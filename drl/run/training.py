@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from drl.core.errors import NumericalError
+from drl.core.errors import NumericalError, UserError
 from drl.envs import EnvSource
 from drl.run import machine
 from drl.run.checkpoint import Checkpoints
@@ -97,15 +97,25 @@ class Training:
                         self.monitor.add_episodes(next(turns))
                 self._save()
             except NumericalError as error:
-                raise NumericalError(
-                    f"Stopped at step {self._loop.steps:,}: {error}. The checkpoint of step {self._saved_at:,} is kept."
-                ) from None
+                raise NumericalError(f"Stopped at step {self._loop.steps:,}: {error}. {self._what_is_kept}") from None
+            except Exception as error:
+                if machine.is_out_of_memory(error):
+                    raise UserError(
+                        f"Out of memory at step {self._loop.steps:,}. {self._what_is_kept} "
+                        "Free some and run this again, or train with smaller batches."
+                    ) from error
+                error.add_note(self._what_is_kept)
+                raise
             if stop.signal is not None:
                 self.display.close()
                 self.display.say(
                     f"Stopped and saved at step {self._loop.steps:,}. "
                     f"Continue with: {command_for('resume', self.folder.path, self.config)}"
                 )
+
+    @property
+    def _what_is_kept(self) -> str:
+        return f"The checkpoint of step {self._saved_at:,} is kept."
 
     def _attend(self, stop: StopRequest) -> bool:
         """Does whatever has fallen due, and says whether the run is over. A resumed run redoes what was cut."""

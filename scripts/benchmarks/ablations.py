@@ -4,8 +4,6 @@ import statistics
 import tempfile
 from typing import Any
 
-STEPS = 400_000
-
 # The Atari recipe, with its network and its periods cut down to a 10×10 game.
 SMALL = {
     "model.channels": [16, 16, 16],
@@ -38,7 +36,7 @@ def breakout() -> Any:
     return BaseEnv("breakout", use_minimal_action_set=True)
 
 
-def late_score(variant: str, seed: int) -> float:
+def late_score(variant: str, steps: int) -> float:
     """The mean training score over the last tenth of the run."""
     import drl
     from drl.run.events import read_curve
@@ -46,9 +44,10 @@ def late_score(variant: str, seed: int) -> float:
 
     with tempfile.TemporaryDirectory() as out:
         recipe, settings = RECIPES / "dqn-fast.atari.toml", SMALL | VARIANTS[variant]
-        run = drl.train(recipe, breakout, steps=STEPS, seed=seed, device="cpu", out=out, set=settings, quiet=True)
-        return statistics.fmean(score for step, score in read_curve(run.path, "episode/return") if step > 0.9 * STEPS)
+        run = drl.train(recipe, breakout, steps=steps, device="cpu", out=out, set=settings, quiet=True)
+        return statistics.fmean(score for step, score in read_curve(run.path, "episode/return") if step > 0.9 * steps)
 
 
 def compare() -> str:
-    return "; ".join(f"{name} {late_score(name, 0):.1f}, {late_score(name, 1):.1f}" for name in VARIANTS)
+    runs = [*((name, 400_000) for name in VARIANTS), ("dqn-fast", 1_200_000), ("neither-short-target", 1_200_000)]
+    return "".join(f"\n  {name} at {steps:,} steps: {late_score(name, steps):.1f}" for name, steps in runs)

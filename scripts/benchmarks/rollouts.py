@@ -37,6 +37,9 @@ WORKS = {
     "a2c-cartpole": Work("a2c", "CartPole-v1", 8, 5, 1, 1, {"cpu": (2000, 800)}),
 }
 WORKS["ppo-cartpole-1"] = replace(WORKS["ppo-cartpole"], num_envs=1, rollout_steps=2048, rollouts={"cpu": (10, 5)})
+WORKS["ppo-cartpole-128"] = replace(WORKS["ppo-cartpole"], num_envs=128, rollout_steps=32, minibatches=8)
+WORKS["ppo-lander"] = replace(WORKS["ppo-cartpole"], env="LunarLander-v3", rollouts={"cpu": (10, 5)})
+WORKS["ppo-minigrid"] = replace(WORKS["ppo-lander"], env="benchmarks.minigrid_env:DoorKey-v0")
 WORKS["ppo-walker"] = replace(WORKS["ppo-cartpole"], env="Walker2d-v5", rollouts={"cpu": (10, 5)})
 
 
