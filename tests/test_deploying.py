@@ -18,6 +18,7 @@ from support import ROOT, assert_same_state, command, events, python, train
 from toy_envs import Aim, Guess, Loop
 
 import drl
+from drl import nets
 from drl.core import extras
 from drl.envs import AtariEnv
 
@@ -199,3 +200,23 @@ def test_onnx_acts_as_the_agent_does_at_any_batch_size(env, recipe, settings):
             expected = [ours(observations[i], masks[i] if masked else None) for i in range(size)]
             np.testing.assert_allclose(computed, np.array(expected), rtol=1e-4, atol=1e-5)
         assert names[0] == "action"
+
+
+def test_your_own_network_is_exported_for_any_batch_size_or_refused():
+    class Open(nets.Flatten):
+        def __init__(self, spaces):
+            super().__init__(spaces.shape)
+
+    class Closed(Open):
+        def forward(self, observations):
+            return observations.reshape(len(observations), -1)
+
+    class Branching(Open):
+        def forward(self, observations):
+            return observations if observations.sum() > 0 else -observations
+
+    session = onnxruntime.InferenceSession(drl.export(train(steps=1, network=Open), "open.onnx"))
+    assert session.run(["action"], {"observation": np.zeros((5, 4), np.float32)})[0].shape == (5,)
+    for network in (Closed, Branching):
+        with pytest.raises(drl.UserError, match="cannot be exported for any batch size"):
+            drl.export(train(steps=1, network=network, out=network.__name__), "closed.onnx")

@@ -7,6 +7,7 @@ import sys
 from collections import namedtuple
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import safetensors
@@ -16,6 +17,7 @@ from support import ROOT, contents, curve, events, saved_loop, train
 from toy_envs import Loop
 
 import drl
+from drl.envs import find_env
 from drl.run import monitor
 from drl.run.folder import RunFolder
 from drl.run.versions import FORMAT
@@ -218,3 +220,20 @@ def test_free_disk_is_checked_at_the_start(monkeypatch):
     with pytest.raises(drl.UserError, match="GB is free"):
         train()
     assert not Path("run").exists()
+
+
+def test_function_envs_are_told_apart_by_their_lambdas_and_arrays():
+    def scaled(factor):
+        return lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: factor * reward)
+
+    def aimed(goal):
+        def make():
+            env = Loop()
+            env.goal = goal
+            return env
+
+        return make
+
+    envs = [scaled(1), scaled(100), aimed(np.zeros(2)), aimed(np.ones(2)), aimed([1, 2]), aimed([1, 3])]
+    assert len({find_env(env).name for env in envs}) == 6
+    assert find_env(scaled(1)).name == find_env(envs[0]).name

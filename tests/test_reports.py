@@ -185,3 +185,15 @@ sys.exit(" ".join({"torch", "ray", "optuna", "matplotlib"} & set(sys.modules)) o
     result = python(code)
     assert (result.returncode, result.stderr) == (0, "")
     assert "--keep-replay" in result.stdout
+
+
+def test_links_are_followed_and_neither_a_device_nor_a_bad_summary_splits_the_rest():
+    train(steps=50, out="runs/0")
+    train(steps=50, out="elsewhere", seed=1, sized_for="cuda")
+    Path("runs/linked").symlink_to(Path("elsewhere").absolute())
+    Path("runs/circle").symlink_to(Path("runs").absolute())
+    summary = Path(train(steps=50, out="runs/2", seed=2), "summary.json")
+    summary.write_text(json.dumps(json.loads(summary.read_text()) | {"seconds": None}))
+    report = drl.report("runs", "report")
+    assert [row["seeds"] for row in report.scores] == [2]
+    assert "summary.json is damaged" in report.notes[0]

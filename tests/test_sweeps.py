@@ -25,7 +25,7 @@ from drl.results.cluster import loopback_only
 from drl.results.plan import Plan
 from drl.results.pool import Pool
 from drl.results.shares import Resources, share_out
-from drl.results.variations import Range, grid_points, read_space
+from drl.results.variations import Range, describe, grid_points, read_space
 from drl.run import machine
 from drl.run.checkpoint import Checkpoints
 
@@ -309,3 +309,15 @@ def test_a_network_of_your_own_and_a3cs_workers_run_under_a_sweep():
     sweep = drl.sweep("a3c", "CartPole-v1", out="sweep", **options)
     assert sweep.failures == {}
     assert drl.load(sweep.runs[0]).network.encoder.features == 3
+
+
+def test_what_would_mislead_or_run_unasked_is_refused_before_ray_starts():
+    Path("own.toml").write_text('extends = "ppo"\nnetwork = "unasked:Network"')
+    with pytest.raises(drl.UserError, match="--import unasked"):
+        Plan("own.toml", ["CartPole-v1"], 1, [], [], Path("sweep"), on_cluster=True).jobs({})
+    with pytest.raises(drl.UserError, match="A sweep has one recipe"):
+        drl.sweep("dqn", "CartPole-v1", seeds=1, out="sweep", grid="recipe=rainbow,ppo")
+    with pytest.raises(drl.UserError, match="would share the folder"):
+        drl.sweep("dqn", [lambda: Loop(), lambda: Loop()], seeds=1, out="sweep")
+    assert describe({"dqn.loss": secrets.token_hex}) == "dqn.loss=secrets:token_hex"
+    assert read_space(["steps=1k..2k", "a.b=../x,../y"]) == {"steps": Range(1000, 2000, False), "a.b": ["../x", "../y"]}

@@ -7,9 +7,11 @@ import zlib
 from collections.abc import Callable, Collection
 from contextlib import closing
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from drl.core.errors import UserError
 from drl.envs import atari
@@ -75,11 +77,13 @@ def atari_game(name: str) -> tuple[str, atari.Protocol] | None:
 
 
 def function_name(env: Env, make: Callable[[int | None], Env]) -> str:
-    """The environment's name, and a checksum of the wrappers and plain attributes that each new one has."""
+    """The environment's name, and a checksum of the wrappers, numbers, text and functions that each new one has."""
 
     def traits(layer: Any) -> set[str]:
-        plain = {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str)}
-        own = {f"{type(layer).__name__} {item}" for item in [None, *plain.items()]}
+        # Gymnasium's own classes work out their arrays and lists from options that are counted anyway.
+        containers = not type(layer).__module__.startswith("gymnasium.")
+        plain = [(key, _plain(value, containers)) for key, value in vars(layer).items()]
+        own = {f"{type(layer).__name__} {item}" for item in [None, *plain] if item is None or item[1] is not None}
         return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
 
     with closing(make(None)) as second:
@@ -87,3 +91,18 @@ def function_name(env: Env, make: Callable[[int | None], Env]) -> str:
     spec = env.unwrapped.spec
     described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
     return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"
+
+
+def _plain(value: Any, containers: bool) -> Any:
+    """What can be said of a value that will be the same in another process, or None."""
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, FunctionType) and not value.__module__.startswith("gymnasium."):
+        code, captured = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
+        used = [*code.co_consts, *code.co_names, *(value.__defaults__ or ()), *captured]
+        return code.co_code.hex(), [part for part in used if isinstance(part, int | float | str)]
+    if containers and isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return zlib.crc32(value.tobytes())
+    if containers and isinstance(value, list | tuple) and value:
+        return [_plain(item, containers) for item in value]
+    return None

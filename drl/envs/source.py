@@ -169,6 +169,7 @@ class _GymSource(EnvSource):
             raise UserError(f'{self.name} cannot be filmed: it does not render with render_mode="rgb_array".')
         if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
             os.environ.setdefault("MUJOCO_GL", "egl")  # its default opens a window, and aborts if it cannot
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         source = copy.copy(self)
         source._make = partial(self._make, render_mode="rgb_array")
         source.max_episode_steps = _shortened(self.max_episode_steps, max_steps)

@@ -1,11 +1,12 @@
 """`drl export`: a policy as an ONNX file that needs neither drl nor PyTorch."""
 
 import copy
+import io
 import logging
 import os
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,18 +56,32 @@ def _trace(policy: Policy) -> "ModelProto":
     masked = not (policy.spaces.continuous or policy.is_random or policy.config.protocol != "none")
     mask = torch.ones(_TRACED_BATCH, policy.spaces.num_actions, dtype=torch.bool) if masked else None
     batch = {0: torch.export.Dim("batch")}
-    with _quietly():
-        program = torch.onnx.export(
-            module,
-            (parts, mask),
-            input_names=[*module.parts, *["mask"] * masked],
-            output_names=list(module(parts, mask)),
-            dynamic_shapes=([batch] * len(parts), batch if masked else None),
-            opset_version=_OPSET,
-            verbose=False,
-        )
+    unfit = UserError(
+        f"The network {policy.config.network} cannot be exported for any batch size. Its forward must not branch on a "
+        "tensor, or take len() of one: use x.shape[0]."
+    )
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                module,
+                (parts, mask),
+                input_names=[*module.parts, *["mask"] * masked],
+                output_names=list(module(parts, mask)),
+                dynamic_shapes=([batch] * len(parts), batch if masked else None),
+                opset_version=_OPSET,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise unfit from error
     assert program is not None
-    return program.model_proto
+    model = program.model_proto
+    if not (traced_name := model.graph.input[0].type.tensor_type.shape.dim[0].dim_param):
+        raise unfit
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param == traced_name:
+                axis.dim_param = "batch"
+    return model
 
 
 def _make_mask_optional(model: "ModelProto", num_actions: int) -> None:
@@ -87,12 +102,11 @@ def _forget_origins(model: "ModelProto") -> None:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own deprecations, and of optional packages that it does not find."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    """The exporter warns of its own deprecations, and prints whole graphs when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(level)

@@ -109,7 +109,13 @@ def _task_settings(config: Config) -> Settings:
 
 def _agent_settings(config: Config) -> Settings:
     kept = _ALSO_TELL_APART + (_GOAL_CHECKS if config.goal.score < np.inf else ())
-    ignored = {*_TASK, *FREE_TO_CHANGE, "seed", *(["horizon_steps"] if config.horizon_steps == config.steps else [])}
+    ignored = {
+        *_TASK,
+        *FREE_TO_CHANGE,
+        "seed",
+        "sized_for",
+        *(["horizon_steps"] if config.horizon_steps == config.steps else []),
+    }
     settings = dotted(config.model_dump())
     return {key: value for key, value in settings.items() if key in kept or key.partition(".")[0] not in ignored}
 

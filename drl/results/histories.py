@@ -43,7 +43,12 @@ def read_histories(paths: Sequence[Path]) -> tuple[list[History], list[str]]:
 
 
 def _runs_under(path: Path) -> Iterator[RunFolder]:
-    for parent, children, _ in os.walk(path):
+    seen = set()
+    for parent, children, _ in os.walk(path, followlinks=True):
+        if (place := Path(parent).resolve()) in seen:  # links may lead round in a circle
+            children.clear()
+            continue
+        seen.add(place)
         children.sort()
         folder = RunFolder(parent)
         if folder.holds_run() or (folder.summary.exists() and (folder.config.exists() or folder.policy.exists())):

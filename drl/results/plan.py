@@ -53,8 +53,9 @@ class Plan:
         jobs: dict[Path, Job] = {}
         for env in self.envs:
             for job in self._seeds(self._request(env, point), env if callable(env) else None, folder):
-                if jobs.setdefault(job.path, job).config != job.config:
-                    raise UserError(f"Two environments would share the folder {job.path}. Rename one of them.")
+                earlier = jobs.setdefault(job.path, job)
+                if (earlier.config, earlier.env_function) != (job.config, job.env_function):
+                    raise UserError(f"Two environments would share the folder {job.path}. Name them apart.")
         return list(jobs.values())
 
     def rehearse(self, point: Point) -> None:

@@ -99,6 +99,8 @@ def _replace_files(marker: Path, files: dict[str, bytes]) -> None:
     """The marker lists the report's files, so that a later one removes those and none of the user's."""
     output.claim(marker)
     earlier = marker.read_text(encoding="utf-8").splitlines()
+    if theirs := [name for name in files if name not in earlier and marker.with_name(name).exists()]:
+        raise UserError(f"{marker.with_name(theirs[0])} is not from the earlier report. Move it, or use another --out.")
     for path in marker.parent.iterdir():
         if path.name in earlier:
             path.unlink()

@@ -1,7 +1,7 @@
 """The settings that a sweep varies, as people give them: lists of values, and ranges to search."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
@@ -9,12 +9,13 @@ from operator import getitem
 from typing import Any, TypeAlias
 
 from drl.core.errors import UserError
-from drl.run.settings import from_assignments
+from drl.run.settings import from_assignments, read_count
+from drl.run.user_parts import name_of
 
 Point: TypeAlias = dict[str, Any]  # a value for each varied key
 Variations: TypeAlias = Iterable[str] | Mapping[str, Any]
 
-_RANGE = re.compile(r"(?P<low>[-+\d._eE]+?)\.\.(?P<high>[-+\d._eE]+)(?P<log>:log)?")
+_RANGE = re.compile(r"(?P<low>[-+\d._eEkKmM]+?)\.\.(?P<high>[-+\d._eEkKmM]+)(?P<log>:log)?")
 _OWN_OPTIONS = {"env": "--env", "seed": "--seeds", "out": "--out"}
 
 
@@ -48,16 +49,20 @@ def read_space(variations: Variations) -> Space:
     return space
 
 
-def refuse_own_options(keys: Iterable[str]) -> None:
+def refuse_own_options(keys: Collection[str]) -> None:
+    if "recipe" in keys or "extends" in keys:
+        raise UserError("A sweep has one recipe. Run a sweep for each, and compare them with drl report.")
     if key := next((key for key in keys if key in _OWN_OPTIONS), None):
         raise UserError(f"A sweep sets each run's {key} itself. Use {_OWN_OPTIONS[key]}.")
 
 
 def _read_values(key: str, text: str) -> list[Any] | Range:
-    if ".." not in text:
+    if ".." not in text or "/" in text:
         return [_read_value(key, item) for item in _split_outside_brackets(text)]
     if match := _RANGE.fullmatch(text):
-        low, high, log = _read_value(key, match["low"]), _read_value(key, match["high"]), bool(match["log"])
+        ends = (_read_value(key, match[end]) for end in ("low", "high"))
+        low, high = (read_count(key, end) if isinstance(end, str) else end for end in ends)
+        log = bool(match["log"])
         if isinstance(low, int | float) and isinstance(high, int | float) and low < high and (low > 0 or not log):
             return Range(low, high, log)
     raise UserError(f"{key}={text} is not a range. Write LOW..HIGH, or LOW..HIGH:log with LOW above 0.")
@@ -95,4 +100,4 @@ def edge_points(space: Space) -> list[Point]:
 
 
 def describe(point: Point) -> str:
-    return " ".join(f"{key}={value}" for key, value in point.items())
+    return " ".join(f"{key}={name_of(value) if callable(value) else value}" for key, value in point.items())

@@ -25,8 +25,8 @@ def film(policy: Policy, source: EnvSource, path: Path, settings: Eval, seed: in
 
     def shoot(episode: Playing) -> None:
         frame = np.asarray(episode.env.render())
-        if frame.ndim != 3:
-            raise UserError(f"{source.name} says that it renders, but its render() gave no RGB image.")
+        if frame.ndim != 3 or frame.dtype.kind not in "iu":
+            raise UserError(f"{source.name} says that it renders, but its render() gave no RGB image of bytes.")
         if (zoom := -(-_SMALLEST_SIDE // min(frame.shape[:2]))) > 1:
             frame = frame.repeat(zoom, 0).repeat(zoom, 1)
         add(np.hstack([frame, panel.draw(episode, len(frame))]) if panel else frame)

@@ -1,6 +1,7 @@
 """A run's folder: its layout, and the rules that keep one run from overwriting anything else."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -19,7 +20,7 @@ from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate
 from drl.run.storage import PARTIAL_SUFFIX, write_atomically
-from drl.run.user_parts import modules_of_parts
+from drl.run.user_parts import named_parts
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def output_path(given: str | os.PathLike[str]) -> Path:
     """Where a user asked for a file, once it is known that one can go there."""
     path = user_path(given)
+    user_path(f"{path}{PARTIAL_SUFFIX}")
     if path.is_dir() or not path.parent.is_dir():
         raise UserError(f"Cannot write {path}: give a file's name, in a folder that exists.")
     return path
@@ -67,7 +69,8 @@ def output_path(given: str | os.PathLike[str]) -> Path:
 
 def own_modules(config: Config) -> list[str]:
     """The user's, which the run's environment, network and loss come from."""
-    return list(dict.fromkeys(filter(None, [module_of(config.env), *modules_of_parts(config.model_dump())])))
+    names = [config.env, *named_parts(config.model_dump())]
+    return list(dict.fromkeys(filter(None, map(module_of, names))))
 
 
 def command_for(command: str, path: Path, config: Config) -> str:
@@ -155,6 +158,8 @@ class RunFolder:
             run = self.result(config, summary)
             if run.score is None or summary["score_at_step"] != run.steps:
                 return None
+            if not math.isfinite(run.seconds + run.score):
+                raise ValueError("a result is not a number")
             scores = (run.score, summary["training_score"])
             reached_goal = all(score is not None and score >= config.goal.score for score in scores)
             return run if run.steps >= config.steps or reached_goal else None

@@ -11,7 +11,7 @@ from drl.run.config import ActorCriticConfig, ClassicConfig, Config
 from drl.run.machine import choose_device
 from drl.run.recipe_files import read_recipe
 from drl.run.settings import Settings, family_of, merge, read_count, validate
-from drl.run.user_parts import adopt_parts
+from drl.run.user_parts import adopt_parts, locate, named_parts
 
 _FEWEST_ENVS_FOR_TWO_GROUPS = 32
 
@@ -77,7 +77,10 @@ class Request:
             "max_episode_steps": source.max_episode_steps,
             "sized_for": sized_for,
         }
-        return validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_deep)))
+        config = validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_deep)))
+        for name in named_parts(config.model_dump()):
+            locate(name)  # refuses one that only a file has asked for
+        return config
 
 
 def _network_and_features(settings: Settings, source: EnvSource, is_deep: bool) -> Settings:

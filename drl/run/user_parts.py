@@ -25,17 +25,17 @@ def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:
                 continue
             holder = adopted[section[0]] = dict(adopted[section[0]])
         if callable(part := holder.get(key)):
-            holder[key] = _name_of(part)
+            holder[key] = name_of(part)
             given_parts[holder[key]] = part
         elif isinstance(part, str) and PART_NAME.fullmatch(part):
             import_user_module(part.partition(":")[0])
     return adopted
 
 
-def modules_of_parts(settings: dict[str, Any]) -> list[str]:
-    """Of those that were named, and not passed as objects."""
+def named_parts(settings: dict[str, Any]) -> list[str]:
+    """Those that come from a module, and were not passed as objects."""
     names = [(settings.get(section[0], {}) if section else settings).get(key, "") for *section, key in _SETTINGS]
-    return [name.partition(":")[0] for name in names if PART_NAME.fullmatch(name) and name not in given_parts]
+    return [name for name in names if PART_NAME.fullmatch(name) and name not in given_parts]
 
 
 def locate(name: str) -> Callable[..., Any]:
@@ -53,7 +53,7 @@ def locate(name: str) -> Callable[..., Any]:
     return part
 
 
-def _name_of(part: Any) -> str:
+def name_of(part: Any) -> str:
     name = f"{getattr(part, '__module__', '')}:{getattr(part, '__name__', '')}"
     if not PART_NAME.fullmatch(name):
         raise UserError(
