@@ -192,3 +192,33 @@ def test_minibatches_of_one_stay_finite():
         run = train(recipe="ppo", num_envs=1, steps=100, out=f"{steps}", set=settings)
         assert run.updates >= 190
         assert np.isfinite([loss for _, loss in curve(run, "train/policy_loss")]).all()
+
+
+@pytest.mark.parametrize("recipe", ["ppo", "pqn"])
+def test_the_size_of_rewards_changes_nothing_but_the_values(recipe):
+    def scaled(factor):
+        return lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: factor * reward)
+
+    small, large = (drl.load(train(scaled(factor), recipe, out=f"{factor}")) for factor in (2.0**-10, 2.0**10))
+    assert large.value(np.zeros(4)) == pytest.approx(2**20 * small.value(np.zeros(4)), rel=1e-3)
+
+
+def test_pixels_are_scaled_alike_as_bytes_and_as_floats():
+    def picture(dtype):
+        return lambda: gym.wrappers.DtypeObservation(gym.make("drl/RobotMaze-v0", observation="picture"), dtype)
+
+    observation = picture(np.uint8)().reset()[0]
+    runs = [train(picture(dtype), "ppo", steps=1, out=dtype.__name__) for dtype in (np.uint8, np.float32)]
+    assert drl.load(runs[0]).value(observation) == pytest.approx(drl.load(runs[1]).value(observation), rel=1e-4)
+
+
+def test_mistakes_that_would_show_late_are_refused_at_the_start():
+    for env, recipe, settings, message in [
+        ("Pendulum-v1", "ppo", {"eval.epsilon": 0.1}, "eval.epsilon is for discrete"),
+        ("CartPole-v1", "ppo", {"actor_critic.loss": "drl.ops.value_losses:squared_loss"}, "must take 3 arguments"),
+        ("CartPole-v1", "a2c", {"actor_critic.baseline": False}, "only with whole returns"),
+        ("pong", "a2c", {"network": "impala", "model.width": 8, "rollout.steps": 20_000}, "minibatch needs"),
+    ]:
+        with pytest.raises(drl.UserError, match=message):
+            train(env, recipe, set=settings)
+    assert not Path("run").exists()

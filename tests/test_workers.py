@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import assert_same_state, curve, flags, saved_loop, train
+from support import assert_same_state, curve, flags, python, saved_loop, train
 
 import drl
 from drl.core.errors import WorkerError
@@ -67,6 +67,26 @@ print(drl.train("ppo", "Mine-v0", steps=2000, set=["machine.env_processes=1"], q
 """)
     result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=100)
     assert result.stdout == "started\n1.0\n", result.stderr
+
+
+@pytest.mark.parametrize("ending", ["pass", "os._exit(0)"])
+def test_a_hanging_worker_with_a_process_of_its_own_does_not_outlive_its_parent(ending):
+    result = python(f"""
+import multiprocessing, os, time
+from drl.envs import SubprocessVector, find_env
+
+def hang():
+    (child := multiprocessing.get_context("spawn").Process(target=int)).start()
+    child.join()
+    open("hanging", "w").close()
+    time.sleep(1000)
+
+envs = SubprocessVector(hang, 1, find_env("CartPole-v1").spaces, 1)
+while not os.path.exists("hanging"):
+    time.sleep(0.05)
+{ending}
+""")  # this returns only when all who hold its pipes are gone
+    assert result.returncode == 0
 
 
 def wait_until(condition):

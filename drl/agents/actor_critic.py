@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from drl.agents.rollout_agent import RolloutAgent
-from drl.core.records import Array, Experience, State
+from drl.core.records import Array, Experience
 from drl.nets import ActorCriticNetwork, Optimizer
+from drl.nets.moments import reward_scale
 from drl.nets.optimizers import clip_gradients
 from drl.ops.policy_losses import PolicyLoss, policy_gradient_loss
-from drl.ops.returns import discounted_sums, lambda_returns
+from drl.ops.returns import lambda_returns
 from drl.ops.value_losses import squared_loss
 
 
@@ -33,21 +34,22 @@ class ActorCritic(RolloutAgent):
         normalise_advantages: bool = False,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        super().__init__(optimizer, ("value", "value_loss", "entropy", "policy_loss", "kl", "gradient_norm"))
+        super().__init__(
+            optimizer, gamma, trace_decay, ("value", "value_loss", "entropy", "policy_loss", "kl", "gradient_norm")
+        )
         self.network = network
-        self._gamma, self._trace_decay = gamma, trace_decay
         self._loss = loss
         self._term_weights = torch.tensor([value_weight, -entropy_weight, 1.0], dtype=torch.float32, device=self.device)
         self._normalise_advantages = normalise_advantages
         self._max_gradient_norm = max_gradient_norm
-        self._sums_so_far: Array = np.zeros(1)  # of each environment's discounted rewards, for their scale
 
     def choose(self, outputs: Array, mask: Array, step: int, rng: np.random.Generator) -> Array:
         return self.network.distribution.sample(outputs[:, :-1], rng)
 
     def prepare(self, experience: Experience) -> list[Array]:
         outputs, mask, action, reward, terminal, cut, real = experience
-        reward = self._normalised(experience) if self.network.returns is not None else reward
+        self._observe_rewards(experience)
+        reward = reward / reward_scale(self.network)
         values = outputs[..., -1]
         returns = lambda_returns(reward, values[1:], terminal, cut, self._gamma, self._trace_decay)[real]
         advantages = returns - values[:-1][real]
@@ -58,17 +60,6 @@ class ActorCritic(RolloutAgent):
             torch.from_numpy(outputs[:-1, :, :-1][real]), torch.from_numpy(action)
         )
         return [mask[real], action, old_log_prob.numpy(), advantages, returns]
-
-    def _normalised(self, experience: Experience) -> Array:
-        assert self.network.returns is not None
-        reward, terminal = experience.reward, experience.terminal
-        # Forwards in time, so each sum is of the past, and is known before its episode ends.
-        kept = self._gamma * experience.real
-        kept[1:] *= ~terminal[:-1]
-        sums = np.array(discounted_sums(reward, kept, self._sums_so_far))
-        self._sums_so_far = sums[-1] * ~terminal[-1]
-        self.network.returns.observe(torch.from_numpy(sums[experience.real].astype(np.float32)).to(self.device))
-        return reward / self.network.reward_scale()
 
     def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
         mask, action, old_log_prob, advantage, returns = columns
@@ -92,11 +83,4 @@ class ActorCritic(RolloutAgent):
         metrics = super().take_metrics(step)
         if self.network.critic is None:
             return {name: mean for name, mean in metrics.items() if not name.startswith("value")}
-        return metrics and metrics | {"value": metrics["value"] * self.network.reward_scale()}
-
-    def state_dict(self) -> State:
-        return super().state_dict() | {"sums_so_far": self._sums_so_far}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._sums_so_far = state["sums_so_far"]
+        return metrics

@@ -10,6 +10,7 @@ from drl.agents.rollout_agent import RolloutAgent
 from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
 from drl.nets import Optimizer, QNetwork
+from drl.nets.moments import reward_scale
 from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import epsilon_greedy
 from drl.ops.returns import lambda_returns
@@ -18,6 +19,8 @@ from drl.ops.value_losses import ValueLoss, squared_loss, value_of
 
 class PQN(RolloutAgent):
     """Its traces are Peng's, as in the paper: an exploring action does not cut them."""
+
+    network: QNetwork
 
     def __init__(
         self,
@@ -30,9 +33,8 @@ class PQN(RolloutAgent):
         loss: ValueLoss = squared_loss,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        super().__init__(optimizer, ("q", "loss", "gradient_norm"))
+        super().__init__(optimizer, gamma, trace_decay, ("q", "loss", "gradient_norm"))
         self.network, self.epsilon = network, epsilon
-        self._gamma, self._trace_decay = gamma, trace_decay
         self._loss = loss
         self._max_gradient_norm = max_gradient_norm
 
@@ -41,12 +43,15 @@ class PQN(RolloutAgent):
 
     def prepare(self, experience: Experience) -> list[Array]:
         q_values, _, action, reward, terminal, cut, real = experience
-        targets = lambda_returns(reward, q_values[1:].max(-1), terminal, cut, self._gamma, self._trace_decay)
+        next_values = q_values[1:].max(-1) / reward_scale(self.network)
+        self._observe_rewards(experience)
+        reward = reward / reward_scale(self.network)
+        targets = lambda_returns(reward, next_values, terminal, cut, self._gamma, self._trace_decay)
         return [action[real], targets[real]]
 
     def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
         action, target = columns
-        q = value_of(self.network(observations), action)
+        q = value_of(self.network.outputs(observations).squeeze(2), action)
         losses = self._loss(q, target)
         gradients = self.optimizer.gradients(losses, weights)
         norm = clip_gradients(gradients, self._max_gradient_norm)

@@ -4,22 +4,26 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from drl.agents.metrics import Metrics
 from drl.core.records import Array, Experience, State
-from drl.nets import Optimizer
+from drl.nets import ActorCriticNetwork, Optimizer, QNetwork
+from drl.nets.moments import reward_scale
+from drl.ops.returns import discounted_sums
 
 
 class RolloutAgent(ABC):
     """`assess` and `update` touch only tensors, so they may be captured. The other methods run on the host."""
 
-    network: nn.Module
+    network: ActorCriticNetwork | QNetwork
 
-    def __init__(self, optimizer: Optimizer, metrics: tuple[str, ...]) -> None:
+    def __init__(self, optimizer: Optimizer, gamma: float, trace_decay: float, metrics: tuple[str, ...]) -> None:
         self.optimizer = optimizer
         self.device = optimizer.parameters[0].device
         self._metrics = Metrics(metrics, self.device)
+        self._gamma, self._trace_decay = gamma, trace_decay
+        self._sums_so_far: Array = np.zeros(1)  # of each environment's discounted rewards
 
     @torch.no_grad()
     def assess(self, observations: Tensor, mask: Tensor) -> Tensor:
@@ -40,12 +44,28 @@ class RolloutAgent(ABC):
     def conclude(self, observations: Tensor) -> None:  # noqa: B027 (most agents need nothing)
         """Sees a rollout's observations, after its last update."""
 
+    def _observe_rewards(self, experience: Experience) -> None:
+        """Teaches the network's normaliser how large discounted sums are. Sums of the past need no estimate."""
+        if self.network.reward_sums is None:
+            return
+        kept = self._gamma * experience.real
+        kept[1:] *= ~experience.terminal[:-1]
+        sums = np.array(discounted_sums(experience.reward, kept, self._sums_so_far))
+        self._sums_so_far = sums[-1] * ~experience.terminal[-1]
+        self.network.reward_sums.observe(torch.from_numpy(sums[experience.real].astype(np.float32)).to(self.device))
+
     def take_metrics(self, step: int) -> dict[str, float]:
-        return self._metrics.take()
+        scale = reward_scale(self.network)
+        return {name: mean * (scale if name in ("q", "value") else 1) for name, mean in self._metrics.take().items()}
 
     def state_dict(self) -> State:
-        return {"network": self.network.state_dict(), "optimizer": self.optimizer.state_dict()}
+        return {
+            "network": self.network.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "sums_so_far": self._sums_so_far,
+        }
 
     def load_state_dict(self, state: State) -> None:
         self.network.load_state_dict(state["network"])
         self.optimizer.load_state_dict(state["optimizer"])
+        self._sums_so_far = state["sums_so_far"]

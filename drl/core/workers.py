@@ -4,11 +4,12 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from multiprocessing import resource_tracker
+from multiprocessing import resource_tracker, util
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from types import ModuleType
@@ -45,7 +46,8 @@ class Worker:
         self._process = context.Process(target=_serve, args=(theirs, pickled, *shared), daemon=True)
         with _without_main_script(), _stop_signals_blocked(), theirs:
             self._process.start()
-        self.close = weakref.finalize(self, _stop, self._connection, self._process)
+        # Also when this is collected, and at exit before multiprocessing waits for its children.
+        self.close = util.Finalize(self, _stop, (self._connection, self._process), exitpriority=0)
 
     def ask(self, request: Any) -> None:
         with suppress(ConnectionError):  # `answer` will say why
@@ -88,6 +90,8 @@ def _serve(connection: Connection, pickled: bytes, *shared: Any) -> None:
         signal.signal(number, lambda number, frame: None)
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    multiprocessing.current_process().daemon = False  # or an environment could start no process of its own
+    threading.Thread(target=_follow_parent, daemon=True).start()
     try:
         with cloudpickle.loads(pickled)(*shared) as respond:
             for request in _requests(connection):
@@ -96,6 +100,15 @@ def _serve(connection: Connection, pickled: bytes, *shared: Any) -> None:
         _reply(connection, None, error)
     except Exception:
         _reply(connection, None, WorkerError(f"A worker process failed.\n\n{traceback.format_exc()}"))
+
+
+def _follow_parent() -> None:
+    """An environment that hangs would never see the parent hang up."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)
 
 
 def _requests(connection: Connection) -> Iterator[Any]:

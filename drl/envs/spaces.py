@@ -64,6 +64,13 @@ class Spaces:
             height, width = image[:2] if self.channels_last else image[1:]
             self.kind, self.shape = "image", (box.low.size // (height * width), height, width)
 
+    def suggested_scale(self) -> float:
+        """For pixels that are not stored as bytes. A wider bound than theirs may be a mere guess."""
+        if self.kind != "image" or self.dtype == np.uint8:
+            return 1.0
+        brightest = self._description["observation"]["high"]
+        return 1 / brightest if 1 < brightest <= 255 else 1.0
+
     def frame_shape(self, stack: int) -> tuple[int, ...]:
         """Of one of the `stack` frames that make up an observation."""
         return (self.shape[0] // stack, *self.shape[1:])

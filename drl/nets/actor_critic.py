@@ -15,7 +15,7 @@ class ActorCriticNetwork(nn.Module):
     """Two linear heads. The critic's is on `critic_encoder` if there is one, and shares the actor's otherwise.
 
     With `continuous` actions the policy is a Gaussian whose spread is learned, but is the same in every state.
-    With `normalise_rewards` values are in units of `reward_scale()`. Without a `critic` they are all 0.
+    With `normalise_rewards` values are in units of `reward_scale(network)`. Without a `critic` they are all 0.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class ActorCriticNetwork(nn.Module):
         super().__init__()
         self.distribution: Distribution = Gaussian if continuous else Categorical
         self.observations = observations
-        self.returns = RunningMoments() if normalise_rewards else None
+        self.reward_sums = RunningMoments() if normalise_rewards else None
         self.encoder, self.critic_encoder = encoder, critic_encoder
         self.actor = Dense(encoder.features, num_actions, bias)
         self.critic = Dense((critic_encoder or encoder).features, 1, bias) if critic else None
@@ -63,7 +63,3 @@ class ActorCriticNetwork(nn.Module):
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
         """The parameters, with the value as one more column."""
         return torch.cat(self.heads(observations, mask), 1)
-
-    def reward_scale(self) -> float:
-        """The typical size of a discounted sum of rewards. Unlike their spread, it is not 0 when all are alike."""
-        return 1.0 if self.returns is None else self.returns.root_mean_square()

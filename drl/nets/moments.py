@@ -29,5 +29,12 @@ class RunningMoments(nn.Module):
         self.variance.lerp_((batch - mean).square().mean(0) + between, share)
         self.mean.lerp_(mean, share)
 
-    def root_mean_square(self) -> float:
-        return max(1e-8, (self.variance.item() + self.mean.item() ** 2) ** 0.5)
+    def root_mean_square(self) -> Tensor:
+        """Their typical size. Unlike their spread, it is not 0 when all are alike."""
+        return torch.addcmul(self.variance, self.mean, self.mean).sqrt().clamp(min=1e-8)
+
+
+def reward_scale(network: nn.Module) -> float:
+    """The unit in which a network's last layer gives values."""
+    sums = getattr(network, "reward_sums", None)
+    return 1.0 if sums is None else sums.root_mean_square().item()

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from drl.nets.encoders import Encoder, encode
 from drl.nets.layers import Dense
+from drl.nets.moments import RunningMoments
 from drl.nets.q_heads import ImplicitHead, ScalarHead
 from drl.ops.masks import masked
 
@@ -13,6 +14,7 @@ class QNetwork(nn.Module):
 
     `returns` says what that layer's outputs stand for. By default they are the values themselves.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
+    With `normalise_rewards` the layer works in units of a typical return, and `forward` converts.
     """
 
     def __init__(
@@ -24,6 +26,7 @@ class QNetwork(nn.Module):
         dueling: bool = False,
         bias: bool = True,
         head_scale: float = 1.0,
+        normalise_rewards: bool = False,
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
@@ -33,6 +36,7 @@ class QNetwork(nn.Module):
             self.head = Dense(returns.features, self._streams, bias)
         else:
             self.head = Dense(encoder.features, self._streams * self.returns.atoms, bias)
+        self.reward_sums = RunningMoments() if normalise_rewards else None
         self._bfloat16 = bfloat16
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
@@ -52,4 +56,6 @@ class QNetwork(nn.Module):
 
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
         values = self.returns.values(self.outputs(observations))
+        if self.reward_sums is not None:
+            values = values * self.reward_sums.root_mean_square()
         return values if mask is None else masked(values, mask)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from drl.envs.actions import ContinuousActions
 from drl.nets import ActorCriticNetwork
+from drl.nets.moments import reward_scale
 from drl.ops.distributions import Gaussian
 from drl.run.policy import Policy
 
@@ -32,7 +33,7 @@ class Deployed(nn.Module):
         self.network, self._spaces, self._config = policy.network, policy.spaces, policy.config
         self.followed = Deployed(policy.followed) if policy.followed and not policy.is_random else None
         self.parts = dict(observation_parts(policy.spaces.observation))
-        self._reward_scale = self.network.reward_scale() if isinstance(self.network, ActorCriticNetwork) else 1.0
+        self._reward_scale = reward_scale(self.network)
 
     def forward(self, parts: list[Tensor], mask: Tensor | None) -> dict[str, Tensor]:
         outputs = self.network(self._encode(parts), None if self._config.predicts else mask)

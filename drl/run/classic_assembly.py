@@ -108,7 +108,8 @@ def _feature_function(encoder: nets.Encoder, spaces: Spaces) -> Callable[[Any], 
         require_finite(encoded := spaces.encode(observation))
         if isinstance(encoder, nets.Grids):
             return [(cell, 1.0) for cell in encoder.cells(encoded)]
-        numbers = [*(encoded.ravel() * spaces.scale).tolist(), 1.0]  # the last is for the bias
+        assert isinstance(encoder, nets.Flatten)
+        numbers = [*(encoded.ravel() * encoder.scale).tolist(), 1.0]  # the last is for the bias
         return [(index, number) for index, number in enumerate(numbers) if number]
 
     return one_hot if spaces.kind == "discrete" else vector

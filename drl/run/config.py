@@ -102,9 +102,9 @@ class DQNConfig(DeepConfig):
 
     @model_validator(mode="after")
     def _head_has_features(self) -> Self:
-        if self.dqn.head == "implicit" and self.network in ("tabular", "linear"):
+        if self.dqn.head == "implicit" and (self.network in ("tabular", "linear") or not self.model.hidden):
             raise ValueError(
-                f"dqn.head=implicit needs hidden layers, which a {self.network} network lacks. "
+                f"dqn.head=implicit needs hidden layers, which this {self.network} network lacks. "
                 "Use --network mlp, or dqn.head=quantile"
             )
         return self
@@ -112,6 +112,10 @@ class DQNConfig(DeepConfig):
 
 class RolloutConfig(DeepConfig):
     rollout: sections.Rollout
+
+    @property
+    def longest_wait(self) -> int:
+        return min(self.rollout.wait_steps, self.max_episode_steps)
 
 
 class PQNConfig(RolloutConfig):

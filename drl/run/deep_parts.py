@@ -1,7 +1,9 @@
 """What every deep trainer is assembled from: a network, its optimiser, and groups of environments."""
 
+import inspect
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,14 @@ def value_loss(name: str) -> ValueLoss:
 
 def own_loss(name: str, arguments: int) -> Callable[..., torch.Tensor]:
     loss = locate(name)
+    try:
+        inspect.signature(loss).bind(*range(arguments))
+    except TypeError as error:
+        raise UserError(
+            f"Here the loss {name} must take {arguments} arguments. docs/extending.md names them."
+        ) from error
+    except ValueError:  # one of PyTorch's own, which has no signature to read
+        pass
     result = loss(*torch.full((arguments, 2), -1.0))
     if getattr(result, "shape", None) != (2,):
         raise UserError(f"{name} must return one loss for each transition. Leave the mean to the trainer.")
@@ -66,6 +76,20 @@ def build_groups(config: DeepConfig, source: EnvSource, cores: int) -> list[Resu
         )
         for index, members in enumerate(np.array_split(range(config.num_envs), groups))
     ]
+
+
+def activation_bytes(network: torch.nn.Module, spaces: Spaces) -> int:
+    """About what one sample takes in an update: the input as floats, and each layer's output with its gradient."""
+    sizes = [4 * math.prod(spaces.shape)]
+    layers = [layer for layer in network.modules() if not any(layer.children())]
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in layers:
+            measure = layer.register_forward_hook(lambda _, __, output: sizes.append(2 * getattr(output, "nbytes", 0)))
+            hooks.enter_context(measure)
+        blank = torch.from_numpy(np.zeros((1, *spaces.shape), spaces.dtype))
+        network.eval()(blank.to(next(network.parameters()).device))
+    network.train()
+    return sum(sizes)
 
 
 def checkpoint_bytes(network: torch.nn.Module, frame_bytes: int, source: EnvSource) -> int:

@@ -11,7 +11,7 @@ from drl.memory import Priorities, Replay
 from drl.ops.value_losses import Munchausen
 from drl.run import machine
 from drl.run.config import DQNConfig
-from drl.run.deep_parts import build_groups, build_learner, checkpoint_bytes, value_loss
+from drl.run.deep_parts import activation_bytes, build_groups, build_learner, checkpoint_bytes, value_loss
 from drl.run.policy import Policy
 from drl.run.trainer import Trainer
 
@@ -32,6 +32,8 @@ def build_trainer(config: DQNConfig, source: EnvSource, cores: int) -> Trainer:
 
 def build_agent(config: DQNConfig, spaces: Spaces, device: torch.device) -> DQN:
     network, optimizer = build_learner(config, spaces, device)
+    working = config.dqn.batch_size * activation_bytes(network, spaces)
+    machine.require_memory("batch", working, machine.free_bytes(device), "dqn.batch_size")
     munchausen = Munchausen(config.dqn.munchausen_temperature, config.dqn.munchausen_weight)
     return DQN(
         network,

@@ -11,7 +11,7 @@ import numpy as np
 from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.core.seeds import ENV_SEED_LIMIT, Stream, generator
-from drl.envs import EnvSource
+from drl.envs import EnvSource, Spaces
 from drl.envs.gym import Env, finite_reward, require_finite, require_separate
 from drl.ops.masks import epsilon_greedy
 from drl.run import machine
@@ -45,6 +45,11 @@ class Evaluation:
         return f"{self.mean:.2f} ± {self.std:.2f} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
 
 
+def require_playable(epsilon: float, spaces: Spaces) -> None:
+    if epsilon and spaces.continuous:
+        raise UserError("eval.epsilon is for discrete actions. For noise in continuous ones, use eval.sample.")
+
+
 class Evaluator:
     """Plays a set number of episodes to their ends, several at a time.
 
@@ -72,8 +77,7 @@ class Evaluator:
         """
         source = self._source
         policy.require_fit(source)
-        if epsilon and source.spaces.continuous:
-            raise UserError("eval.epsilon is for discrete actions. For noise in continuous ones, use eval.sample.")
+        require_playable(epsilon, source.spaces)
         epsilon = 1.0 if policy.is_random else epsilon
         while len(self._envs) < min(episodes, self._parallel):
             self._envs.append(source.single())

@@ -11,7 +11,7 @@ from drl.core.seeds import Stream, generator
 from drl.envs import Spaces
 from drl.nets.impala import SpectralConv
 from drl.run import sections
-from drl.run.config import ActorCriticConfig, Config, DeepConfig, DQNConfig
+from drl.run.config import ActorCriticConfig, Config, DeepConfig, DQNConfig, RolloutConfig
 from drl.run.machine import torch_settings
 from drl.run.user_parts import locate
 
@@ -49,6 +49,7 @@ def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetw
         dueling=config.model.dueling,
         bias=_needs_bias(encoder),
         head_scale=0.0 if config.network == "tabular" else 0.1 if config.model.init == "he" else 1.0,
+        normalise_rewards=isinstance(config, RolloutConfig) and config.rollout.normalise_rewards,
         bfloat16=bfloat16,
     )
     if dqn and dqn.noisy:
@@ -83,7 +84,7 @@ def _actor_critic_network(config: ActorCriticConfig, spaces: Spaces, bfloat16: b
         critic=settings.baseline,
         critic_encoder=_build_encoder(config, spaces, config.model.hidden) if apart else None,
         observations=nets.RunningMoments(spaces.shape) if normalised else None,
-        normalise_rewards=settings.normalise_rewards,
+        normalise_rewards=config.rollout.normalise_rewards,
         bias=_needs_bias(encoder),
         bfloat16=bfloat16,
     )
@@ -119,11 +120,11 @@ def _initialise(encoder: nets.Encoder, config: DeepConfig) -> None:
 def _build_convolutions(config: DeepConfig, spaces: Spaces) -> nets.Encoder:
     if spaces.kind != "image":
         raise UserError(f"The {config.network} network needs image observations, not {spaces}. Use --network auto.")
-    model, centred = config.model, config.model.centre_filters
+    model, centred, scale = config.model, config.model.centre_filters, spaces.scale * config.features.scale
     if config.network == "cnn":
-        return nets.ConvEncoder(spaces.shape, model.channels, spaces.scale, centred, model.conv_norm)
+        return nets.ConvEncoder(spaces.shape, model.channels, scale, centred, model.conv_norm)
     return nets.ImpalaEncoder(
-        spaces.shape, model.width, spaces.scale, spectral_norm=model.spectral_norm, pool=model.pool, centred=centred
+        spaces.shape, model.width, scale, spectral_norm=model.spectral_norm, pool=model.pool, centred=centred
     )
 
 
@@ -150,7 +151,7 @@ def build_features(config: Config, spaces: Spaces) -> nets.Encoder:
     ):
         raise UserError(f"features.kind cannot be {features.kind} for {spaces}. Use features.kind=auto.")
     if features.kind == "raw":
-        return nets.Flatten(spaces.shape, spaces.scale)
+        return nets.Flatten(spaces.shape, spaces.scale * features.scale)
     if spaces.kind == "discrete":
         return nets.OneHot(spaces.discrete_sizes[0])
 

@@ -15,6 +15,7 @@ from drl.core.records import Array, State
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.nets import ActorCriticNetwork
+from drl.nets.moments import reward_scale
 from drl.ops.masks import epsilon_greedy
 from drl.run.config import Config
 from drl.run.folder import RunFolder
@@ -66,7 +67,7 @@ class Policy:
             return value
         if self.network.critic is None:
             raise UserError("This policy was trained without a baseline, so it has no values.")
-        return value * self.network.reward_scale()
+        return value * reward_scale(self.network)
 
     @property
     def has_q_values(self) -> bool:

@@ -8,6 +8,7 @@ from drl.core.errors import UserError
 from drl.envs import EnvFunction, EnvSource, find_env
 from drl.envs.names import import_requested, module_list, module_of
 from drl.run.config import ActorCriticConfig, ClassicConfig, Config
+from drl.run.evaluation import require_playable
 from drl.run.machine import choose_device
 from drl.run.recipe_files import read_recipe
 from drl.run.settings import Settings, family_of, merge, read_count, validate
@@ -58,6 +59,7 @@ class Request:
         if settings.get("protocol", protocol) != protocol:
             raise UserError("The id chooses the protocol: ALE/Pong-v5 is sticky, and PongNoFrameskip-v4 is classic.")
         defaults: Settings = {"horizon_steps": continued.horizon_steps if continued else settings.get("steps")}
+        defaults["features"] = {"scale": continued.features.scale if continued else source.spaces.suggested_scale()}
         if source.suggested_gamma:
             defaults["gamma"] = source.suggested_gamma
         family = family_of(settings)
@@ -78,6 +80,7 @@ class Request:
             "sized_for": sized_for,
         }
         config = validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_deep)))
+        require_playable(config.eval.epsilon, source.spaces)
         for name in named_parts(config.model_dump()):
             locate(name)  # refuses one that only a file has asked for
         return config

@@ -1,5 +1,6 @@
 """Builds the agents that learn from rollouts, and their loops, from a config."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -14,19 +15,16 @@ from drl.memory import Rollout
 from drl.ops.policy_losses import PolicyLoss, clipped_loss, policy_gradient_loss
 from drl.run import machine
 from drl.run.config import A3CConfig, ActorCriticConfig, PQNConfig, RolloutConfig
-from drl.run.deep_parts import build_groups, build_learner, checkpoint_bytes, own_loss, value_loss
+from drl.run.deep_parts import activation_bytes, build_groups, build_learner, checkpoint_bytes, own_loss, value_loss
 from drl.run.policy import Policy
 from drl.run.trainer import Trainer
 
 
 def build_trainer(config: RolloutConfig, source: EnvSource, cores: int) -> Trainer:
-    spaces, settings = source.spaces, config.rollout
+    spaces = source.spaces
     device = machine.choose_device("cpu" if isinstance(config, A3CConfig) else config.device, spaces)
     agent = build_agent(config, spaces, device)
-    cells = (settings.steps + settings.wait_steps + 1) * config.num_envs
-    needed = cells * Rollout.bytes_per_step(spaces.shape, spaces.dtype, spaces.num_actions)
-    machine.require_memory("rollout", needed, machine.free_bytes(device), "rollout.steps")
-    disk_bytes = checkpoint_bytes(agent.network, needed, source)
+    disk_bytes = checkpoint_bytes(agent.network, _require_memory(config, spaces, agent), source)
 
     if isinstance(config, A3CConfig):
         make_loop = partial(_build_workers_loop, config, source)
@@ -64,6 +62,19 @@ def build_agent(config: RolloutConfig, spaces: Spaces, device: torch.device) -> 
     )
 
 
+def _require_memory(config: RolloutConfig, spaces: Spaces, agent: RolloutAgent) -> int:
+    """Refuses a rollout that cannot be stored, or learned from. Returns the bytes that are stored."""
+    settings, wait = config.rollout, config.longest_wait
+    cells, free = (settings.steps + wait + 1) * config.num_envs, machine.free_bytes(agent.device)
+    stored = cells * Rollout.bytes_per_step(spaces.shape, spaces.dtype, spaces.num_actions)
+    machine.require_memory("rollout", stored, free, "rollout.wait_steps" if wait > settings.steps else "rollout.steps")
+    # A rollout that waits has many sizes, and on a card each keeps its graph's memory.
+    graphs = 5 if wait and agent.device.type == "cuda" else 1
+    working = graphs * math.ceil(cells / settings.minibatches) * activation_bytes(agent.network, spaces)
+    machine.require_memory("minibatch", working, free - stored, "rollout.minibatches")
+    return stored
+
+
 def _build_loop(
     config: RolloutConfig, source: EnvSource, agent: RolloutAgent, groups: list[ResumableEnvs], stream: int = 0
 ) -> RolloutLoop:
@@ -73,7 +84,7 @@ def _build_loop(
         sum(group.envs.num_envs for group in groups),
         source.spaces.shape,
         source.spaces.dtype,
-        wait_steps=settings.wait_steps,
+        wait_steps=config.longest_wait,
         clip_rewards=source.protocol is not None,
         device=agent.device,
     )

@@ -26,6 +26,7 @@ class Features(Section):
     kind: Literal["one-hot", "boxes", "tiles", "raw"]
     edges: list[list[Finite]] = []
     bounds: list[tuple[Finite, Finite]] = []
+    scale: Annotated[Level, Field(gt=0)] = 1.0
     tiles: Annotated[Positive, Field(le=1000)] = 8
     tilings: Annotated[Positive, Field(le=256)] = 8
 
@@ -102,6 +103,7 @@ class Rollout(Section):
     epochs: Annotated[Positive, Field(le=1000)] = 1
     minibatches: Positive = 1
     trace_decay: Probability
+    normalise_rewards: bool = False
 
 
 class ActorCritic(Section):
@@ -114,7 +116,6 @@ class ActorCritic(Section):
     shared_encoder: bool = False
     normalise_advantages: bool = False
     normalise_observations: bool = False
-    normalise_rewards: bool = False
 
 
 class A3C(Section):

@@ -17,6 +17,7 @@ from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.envs.names import import_requested
 from drl.nets import ActorCriticNetwork
+from drl.nets.moments import reward_scale
 from drl.problems.bicycle import BicycleEnv
 from drl.run.assembly import build_trainer
 from drl.run.boards import MOST_PRINTED_STATES, board_of
@@ -57,7 +58,7 @@ def show(
 
     playable, actions, values = legal.any(axis=1), None, outputs[:, -1]
     if isinstance(policy.network, ActorCriticNetwork):
-        values = values * (np.nan if policy.network.critic is None else policy.network.reward_scale())
+        values = values * (np.nan if policy.network.critic is None else reward_scale(policy.network))
     if not policy.config.predicts:
         outputs = np.where(legal, outputs[:, : legal.shape[1]], -np.inf)
         actions = np.where(playable, outputs.argmax(axis=1), -1)

@@ -107,8 +107,10 @@ def _announce(config: Config, source: EnvSource, device: torch.device, display: 
     )
     if isinstance(config, DQNConfig) and config.dqn.warmup_steps >= config.steps:
         display.say(f"Learning starts after dqn.warmup_steps, {config.dqn.warmup_steps:,}, so this run has none.")
-    if isinstance(config, RolloutConfig) and config.rollout.steps * config.num_envs > config.steps:
-        display.say(f"A rollout takes {config.rollout.steps * config.num_envs:,} steps, so this run may learn nothing.")
+    if isinstance(config, RolloutConfig):
+        longest = (config.rollout.steps + config.longest_wait) * config.num_envs
+        if longest > config.steps:
+            display.say(f"A rollout takes up to {longest:,} steps, so this run may learn nothing.")
 
 
 def _restore(loop: Loop, saved: State, display: ProgressDisplay) -> None:

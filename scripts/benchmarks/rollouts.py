@@ -52,7 +52,7 @@ def drl_speed(work: Work, device: str) -> float:
         "rollout.minibatches": work.minibatches,
         "actor_critic.normalise_advantages": work.recipe == "ppo",
         "actor_critic.normalise_observations": False,
-        "actor_critic.normalise_rewards": False,
+        "rollout.normalise_rewards": False,
         "optimizer.kind": "adam" if work.recipe == "ppo" else "rmsprop-uncentred",
     }
     timed = work.batch * work.rollouts[device][0]
