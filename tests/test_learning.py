@@ -92,6 +92,13 @@ def test_the_shipped_agent_wins_at_pong():
     assert drl.evaluate(ROOT / "checkpoints/pretrained/pong.safetensors", episodes=2).mean >= 18
 
 
+@pytest.mark.parametrize(("name", "score"), [("robot", 80), ("maze", -13), ("crawler", 600), ("bicycle", 20)])
+def test_the_shipped_teaching_agents_score(name, score):
+    policy = drl.load(ROOT / f"checkpoints/pretrained/{name}.safetensors")
+    env = (lambda: drl.make_env(policy.config.env, max_episode_steps=2010)) if name == "bicycle" else None
+    assert drl.evaluate(policy, env, episodes=1).mean >= score
+
+
 @pytest.mark.parametrize("num_envs", [1, 3, 8])
 def test_periods_are_in_steps_whatever_the_number_of_envs(num_envs, monkeypatch):
     saves = []
