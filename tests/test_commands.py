@@ -195,5 +195,7 @@ def test_the_examples_in_the_manual_run(page, run):
 def shortened(line):
     if line.startswith("drl eval"):
         return ["--episodes", "1"]
-    slow = line.startswith("drl train") and any(name in line for name in ("dqn", "ppo", "pong", "Bicycle", "MountainCar"))
+    slow = line.startswith("drl train") and any(
+        name in line for name in ("dqn", "ppo", "pong", "Bicycle", "MountainCar")
+    )
     return ["--steps", "1200", "--set", "eval.episodes=1"] if slow else []

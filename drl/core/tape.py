@@ -17,6 +17,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # A tape keeps every intermediate result. Past this size arithmetic dominates, and reusing memory is quicker.
 _MAX_BYTES = 8 * 2**20
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# Common operators whose functions in `torch` take the same arguments, and parse them in half the time.
+_QUICK_NAMES = "add addmm cat clamp exp gather index_select mm mul neg relu_ rsqrt stack sub tanh_ where"
+_QUICK = {getattr(torch.ops.aten, name): getattr(torch, name) for name in _QUICK_NAMES.split()}
 
 
 class _Call(NamedTuple):
@@ -87,19 +90,23 @@ def _in_place(call: _Call) -> Callable[[], object]:
     """The call again, with its results going where they went the first time."""
     operator, args, kwargs, result = call
     if operator._schema.is_mutable:
-        return partial(operator._op, *args, **kwargs)
+        return partial(_QUICK.get(operator.overloadpacket, operator._op), *args, **kwargs)
     results = result if isinstance(result, tuple) else (result,)
     for name in operator.overloadpacket.overloads():
         overload = getattr(operator.overloadpacket, name)
         outputs = [argument.name for argument in overload._schema.arguments if argument.is_out]
         if outputs and _inputs(overload) == _inputs(operator) and all(kept is not None for kept in results):
-            return partial(overload._op, *args, **kwargs, **dict(zip(outputs, results, strict=True)))
+            function = _QUICK.get(operator.overloadpacket, overload._op)
+            return partial(function, *args, **kwargs, **dict(zip(outputs, results, strict=True)))
 
-    kept_tensors = _tensors(result)
+    several = isinstance(result, tuple | list)
+    kept_results = result if several else [result]
 
     def compute_and_copy() -> None:
-        for kept, fresh in zip(kept_tensors, _tensors(operator(*args, **kwargs)), strict=True):
-            kept.copy_(fresh)
+        fresh = operator._op(*args, **kwargs)
+        for kept, new in zip(kept_results, fresh if several else [fresh], strict=True):
+            if isinstance(kept, Tensor):
+                kept.copy_(new)
 
     return compute_and_copy
 

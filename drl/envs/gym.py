@@ -25,6 +25,7 @@ class GymVector(VectorEnv):
         require_separate(envs)
         super().__init__(len(envs), Spaces(envs[0].observation_space, envs[0].action_space))
         self._envs = envs
+        self._all_legal = np.ones((len(envs), self.spaces.num_actions), bool)
 
     def _send(self, actions: Array, restarting: Array, seeds: Array | None) -> None:
         self._orders = actions, restarting, seeds
@@ -33,9 +34,9 @@ class GymVector(VectorEnv):
         actions, restarting, seeds = self._orders
         spaces, count = self.spaces, self.num_envs
         observations = np.empty((count, *spaces.shape), spaces.dtype)
-        masks = np.ones((count, spaces.num_actions), bool)
+        masks = self._all_legal.copy()
         rewards = np.zeros(count)
-        terminated, truncated, life_lost = np.zeros((3, count), bool)
+        terminated, truncated, life_lost = np.zeros(count, bool), np.zeros(count, bool), np.zeros(count, bool)
 
         for i, (env, action, restarts) in enumerate(
             zip(self._envs, spaces.actions.for_env(actions), restarting.tolist(), strict=True)
@@ -67,7 +68,7 @@ def require_separate(envs: Sequence[Env]) -> None:
 
 
 def finite_reward(reward: Any) -> float:
-    number = float(reward) if np.isscalar(reward) else float(np.asarray(reward).item())  # type: ignore[arg-type]
+    number = reward if type(reward) is float else float(np.asarray(reward).item())
     if not math.isfinite(number):
         raise NumericalError(f"the environment gave a reward of {number}")
     return number

@@ -89,6 +89,8 @@ class Spaces:
             array = np.asarray(observation, self.dtype)
             if array.shape != space.shape:
                 raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
+            if array.shape == self.shape and not self.channels_last:
+                return array
             return (np.moveaxis(array, -1, -3) if self.channels_last else array).reshape(self.shape)
         if isinstance(space, spaces.Discrete):
             number = np.asarray(observation)

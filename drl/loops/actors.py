@@ -59,5 +59,5 @@ def ended_episodes(step: TimeStep, steps_before: int) -> list[Episode]:
     """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
     return [
         Episode(steps_before + int(np.count_nonzero(~step.first[: i + 1])), step.score[i].item(), step.length[i].item())
-        for i in step.last.nonzero()[0]
+        for i in step.last.nonzero()[0].tolist()
     ]

@@ -96,7 +96,7 @@ class RolloutLoop:
         while size * parts < count:
             size += math.ceil(size / 4)
         for _ in range(self._epochs):
-            order = self._rng.permutation(count)
+            order = self._rng.permutation(count) if parts > 1 else np.arange(count)
             for part in range(parts):
                 chosen = order[part::parts]
                 rows, weights = np.zeros(size, np.int64), np.zeros(size, np.float32)

@@ -46,19 +46,25 @@ class ActorCriticNetwork(nn.Module):
 
     def heads(self, observations: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The distribution's parameters, and the values in a column."""
+        observations, features, parameters = self._act(observations, mask)
+        if self.critic is None:
+            return parameters, torch.zeros_like(parameters[:, :1])
+        if self.critic_encoder is not None:
+            features = encode(self.critic_encoder, self._bfloat16, observations)
+        return parameters, self.critic(features)
+
+    def policy(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The distribution's parameters, without the critic's work."""
+        return self._act(observations, mask)[-1]
+
+    def _act(self, observations: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         if self.observations is not None:
             observations = self.observations(observations)
         features = encode(self.encoder, self._bfloat16, observations)
         parameters = self.actor(features)
         if self.log_std is not None:
             parameters = torch.cat([parameters, self.log_std.expand_as(parameters)], 1)
-        if mask is not None:
-            parameters = self.distribution.restrict(parameters, mask)
-        if self.critic is None:
-            return parameters, torch.zeros_like(parameters[:, :1])
-        if self.critic_encoder is not None:
-            features = encode(self.critic_encoder, self._bfloat16, observations)
-        return parameters, self.critic(features)
+        return observations, features, parameters if mask is None else self.distribution.restrict(parameters, mask)
 
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
         """The parameters, with the value as one more column."""

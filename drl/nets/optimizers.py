@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from drl.core.records import State
 
@@ -30,7 +31,9 @@ class Optimizer(ABC):
 
     def gradients(self, losses: Tensor, weights: Tensor | None = None) -> list[Tensor]:
         """Of one loss, or of a weighted sum. Each has its parameter's memory layout, which fused kernels need."""
-        losses.backward(weights)
+        # `losses.backward(weights)` would first import SymPy to compare their shapes, which takes half a second.
+        weights = torch.ones_like(losses) if weights is None else weights
+        _engine_run_backward((losses,), (weights,), False, False, (), allow_unreachable=True, accumulate_grad=True)
         gradients = []
         for parameter in self.parameters:
             gradients.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
@@ -98,16 +101,19 @@ class RMSProp(Optimizer):
 
     def __init__(self, parameters: Iterable[Tensor], learning_rate: float, eps: float, decay: float = 0.99) -> None:
         super().__init__(parameters, learning_rate)
-        self.eps = eps
         self.decay = decay
+        # On a CPU, a Python number would be made into a tensor again for each parameter.
+        self._decay, self._eps = (
+            torch.tensor(number, dtype=torch.float32, device=self._rate.device) for number in (decay, eps)
+        )
         self._slots = {"mean_square": [zeros + 1 for zeros in self._zeros()]}
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
         mean_square = self._slots["mean_square"]
-        torch._foreach_mul_(mean_square, self.decay)
+        torch._foreach_mul_(mean_square, self._decay)
         torch._foreach_addcmul_(mean_square, gradients, gradients, 1 - self.decay)
-        spread = list(torch._foreach_add(self._variances(gradients), self.eps))
+        spread = list(torch._foreach_add(self._variances(gradients), self._eps, alpha=1))
         torch._foreach_sqrt_(spread)
         torch._foreach_div_(spread, self._rate)
         torch._foreach_addcdiv_(self.parameters, gradients, spread, -1)

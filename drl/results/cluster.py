@@ -59,7 +59,8 @@ def connected(address: str | None, imports: Collection[str]) -> Iterator[None]:
 
 
 def _start_locally() -> None:
-    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+    # At Ray's usual low priority, runs all but stop beside any other busy process.
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), RAY_worker_niceness="0"):
         ray.init(
             "local",
             num_cpus=machine.usable_cores(),

@@ -83,11 +83,11 @@ class Evaluator:
             self._envs.append(source.single())
         require_separate(self._envs)
 
-        # Emulators release the GIL, and take the cores. Other environments would only contend for it.
-        threads = 1 if source.protocol else machine.torch_threads(self._cores, policy.device, policy.network)
+        threads = machine.torch_threads(self._cores, policy.device, policy.network)
         idle, played = list(self._envs), list[Playing]()
         playing: list[Playing] = []
         with ThreadPoolExecutor(self._cores) as pool, machine.torch_settings(threads, tf32=False):
+            # Emulators release the GIL. Other environments would only contend for it.
             for_each = pool.map if source.protocol else map
             while playing or len(played) < episodes:
                 check_in()

@@ -1,7 +1,7 @@
 """A trained agent on its own, and the file that holds it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from drl.envs import EnvSource, Spaces
 from drl.nets import ActorCriticNetwork
 from drl.nets.moments import reward_scale
 from drl.ops.masks import epsilon_greedy
-from drl.run.config import Config
+from drl.run.config import Config, DeepConfig
 from drl.run.folder import RunFolder
 from drl.run.machine import choose_device
 from drl.run.networks import build_network
@@ -93,18 +93,20 @@ class Policy:
             return np.zeros(len(encoded), np.int64)  # callers always explore instead
         if self.followed:
             return self.followed.actions(encoded, masks)
-        outputs = self.outputs(encoded, masks)
         if not isinstance(self.network, ActorCriticNetwork):
-            return outputs.argmax(1)
-        distribution, parameters = self.network.distribution, outputs[:, :-1]
+            return self.outputs(encoded, masks).argmax(1)
+        distribution, parameters = self.network.distribution, self._call(self.network.policy, encoded, masks)
         if rngs is None:
             return distribution.mode(parameters)
         return np.concatenate([distribution.sample(row[None], rng) for row, rng in zip(parameters, rngs, strict=True)])
 
     def outputs(self, encoded: Array, masks: Array | None = None) -> Array:
+        return self._call(self.network, encoded, masks)
+
+    def _call(self, function: Callable[..., torch.Tensor], encoded: Array, masks: Array | None) -> Array:
         with torch.inference_mode():
             mask = None if masks is None else torch.from_numpy(masks).to(self.device)
-            return self.network(torch.from_numpy(encoded).to(self.device), mask).cpu().numpy()
+            return function(torch.from_numpy(encoded).to(self.device), mask).cpu().numpy()
 
     def _outputs_for_one(self, observation: Any, mask: Any) -> Array:
         masks = None if mask is None else self.spaces.read_mask(mask)[None]
@@ -130,7 +132,7 @@ class Policy:
     @classmethod
     def from_tree(cls, tree: State, device: str = "cpu") -> Self:
         config, spaces = validate(tree["config"]), Spaces.from_json(tree["spaces"])
-        network = build_network(config, spaces)
+        network = build_network(_cheaply_initialised(config), spaces)
         network.load_state_dict(tree["network"])
         network.to(choose_device(device, spaces)).eval()
         followed = tree["followed"] and cls.from_tree(tree["followed"], device)
@@ -146,3 +148,10 @@ class Policy:
         if not file.is_file():
             raise UserError(f"There is no policy at {file}. Give a run's folder, or a .safetensors file.")
         return cls.from_tree(read_tree(file, "policy"), device)
+
+
+def _cheaply_initialised(config: Config) -> Config:
+    """For weights that are about to be replaced. Making them orthogonal would take most of the time to load."""
+    if not isinstance(config, DeepConfig):
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"init": "torch"})})
