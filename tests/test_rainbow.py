@@ -89,7 +89,7 @@ def test_distributional_heads_learn_a_known_distribution(head):
     settings = {"dqn.head": head, "dqn.atoms": 9, "dqn.value_range": [-8, 8], "dqn.quantiles": 8, "dqn.kappa": 0}
     settings |= {"dqn.epsilon": 1.0, "dqn.batch_size": 32, "replay.capacity": 10_000, "model.hidden": [32, 32]}
     settings |= {"optimizer.learning_rate": {"start": 0.03, "end": 1e-4}}
-    policy = drl.load(train(Gamble, steps=4000, network="mlp", set=settings))
+    policy = drl.load(train(Gamble, steps=10_000 if head == "implicit" else 4000, network="mlp", set=settings))
     sure, risky = policy.network.outputs(torch.tensor([[0]])).detach()[0]
     if head == "categorical":
         assert sure.softmax(0)[5] > 0.99

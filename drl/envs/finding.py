@@ -1,0 +1,46 @@
+"""From what a user calls an environment, to its source."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from drl.core.errors import UserError
+from drl.envs import names
+from drl.envs.atari_source import AtariSource
+from drl.envs.gym import Env
+from drl.envs.gym_source import GymSource, limited, maze_source, registered
+from drl.envs.source import EnvFunction, EnvSource
+
+LONGEST_EPISODE_STEPS = 100_000_000
+
+
+def find_env(
+    env: str | os.PathLike[str] | EnvFunction,
+    options: Mapping[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+) -> EnvSource:
+    """`env` is a Gymnasium id, `module:Id`, an Atari game however spelt, a maze file, or a function."""
+    options = dict(options or {})
+    if max_episode_steps is not None and not 1 <= max_episode_steps <= LONGEST_EPISODE_STEPS:
+        raise UserError(f"max_episode_steps must be from 1 to {LONGEST_EPISODE_STEPS:,}, not {max_episode_steps}.")
+    if "max_episode_steps" in options:
+        raise UserError("max_episode_steps is a setting of its own. Move it out of env_options.")
+    if isinstance(env, str | os.PathLike):
+        name = os.fspath(env).strip()
+        if found := names.atari_game(name):
+            return AtariSource(*found, options, max_episode_steps)
+        if name not in gym.registry and names.is_maze_file(name):
+            return maze_source(name, options, max_episode_steps)
+        return GymSource(name, registered(name, options), options, max_episode_steps)
+    if isinstance(env, gym.Env) or not callable(env):
+        raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")
+    if options:
+        raise UserError("env_options go with an id. Give a function its arguments yourself.")
+    return GymSource(None, lambda limit, **_: limited(env(), limit), options, max_episode_steps)
+
+
+def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:
+    """A Gymnasium environment whose observations a policy accepts. Atari comes preprocessed and stacked."""
+    return find_env(env, options, max_episode_steps).single()

@@ -1,0 +1,133 @@
+"""A Gymnasium id, a maze file or a function, as a source of environments."""
+
+import copy
+import dataclasses
+import difflib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.wrappers import TimeLimit
+
+from drl.core.errors import UserError
+from drl.envs import atari, names
+from drl.envs.gym import Env, GymVector
+from drl.envs.source import EnvSource, shortened
+from drl.envs.spaces import Spaces
+from drl.envs.subprocesses import SubprocessVector
+from drl.envs.vector import VectorEnv
+from drl.problems.layouts import read_layout
+from drl.problems.maze_env import MazeEnv
+
+_Maker: TypeAlias = Callable[..., Env]  # from a step limit or None, and any further options
+
+DEFAULT_MAX_EPISODE_STEPS = 10_000  # for environments that register no limit of their own
+
+_TOY_TEXT_ACTIONS = {
+    "FrozenLakeEnv": ["left", "down", "right", "up"],
+    "CliffWalkingEnv": ["up", "right", "down", "left"],
+    "BlackjackEnv": ["stick", "hit"],
+    "TaxiEnv": ["south", "north", "east", "west", "pick up", "drop off"],
+}
+
+
+class GymSource(EnvSource):
+    def __init__(self, name: str | None, make: _Maker, options: dict[str, Any], limit: int | None) -> None:
+        self._make, self.options = make, options
+        with closing(make(None)) as probe:
+            self.spaces = Spaces(probe.observation_space, probe.action_space)
+            self.name = name or names.function_name(probe, make)
+            self.maze = probe.unwrapped.maze if isinstance(probe.unwrapped, MazeEnv) else None
+            self.action_names = _action_names(probe, self.spaces)
+            self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
+            self.suggested_steps = getattr(probe.unwrapped, "suggested_steps", None)
+            self.frames_per_second = probe.metadata.get("render_fps") or 30
+            # An id can be asked to render. A function's environments must come that way.
+            modes = probe.metadata.get("render_modes", ()) if name else [probe.render_mode]
+            self._renders = "rgb_array" in modes
+            self.max_episode_steps = limit or _own_limit(probe) or DEFAULT_MAX_EPISODE_STEPS
+
+    def single(self) -> Env:
+        return self._make(self.max_episode_steps)
+
+    def rendering(self, max_steps: int | None = None) -> EnvSource:
+        if not self._renders:
+            raise UserError(f'{self.name} cannot be filmed: it does not render with render_mode="rgb_array".')
+        if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+            os.environ.setdefault("MUJOCO_GL", "egl")  # its default opens a window, and aborts if it cannot
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        source = copy.copy(self)
+        source._make = partial(self._make, render_mode="rgb_array")
+        source.max_episode_steps = shortened(self.max_episode_steps, max_steps)
+        return source
+
+    def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
+        if processes:
+            return SubprocessVector(self.single, num_envs, self.spaces, processes)
+        return GymVector([self.single() for _ in range(num_envs)])
+
+
+def maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSource:
+    """The layout becomes an option, so that a run and its policy never need the file again."""
+    file = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
+    if "layout" not in options:
+        options["layout"] = read_layout(file)
+    saved_name = file.name if file.name.lower().endswith(names.MAZE_SUFFIXES) else f"{file.name}.maze"
+    return GymSource(saved_name, registered("drl/Maze-v0", options), options, limit)
+
+
+def registered(name: str, options: dict[str, Any]) -> _Maker:
+    if name.startswith(names.FUNCTION_PREFIX):
+        raise UserError("This run's environment came from a Python function. Pass it again from Python, as env=.")
+    if (module := names.module_of(name)) is not None:
+        names.import_user_module(module)
+    env_id = name.rpartition(":")[2]
+    if env_id not in gym.registry:
+        known = {key.lower(): key for key in [*atari.playable_games(), *gym.registry]}
+        nearest = difflib.get_close_matches(env_id.lower(), known, 1)
+        advice = f"Did you mean {known[nearest[0]]}?" if nearest else "For one of your own, write module:Id."
+        raise UserError(f"There is no environment or file called {env_id!r}. {advice}")
+
+    spec = gym.spec(env_id)  # it travels with `make` to worker processes, whose registries may not have it
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
+
+    def make(limit: int | None, **further: Any) -> Env:
+        try:
+            return gym.make(spec, max_episode_steps=limit, **options | further)
+        except UserError:
+            raise
+        except (gym.error.Error, ImportError) as error:
+            raise UserError(f"Cannot make {env_id}: {error}") from error
+        except (TypeError, ValueError, KeyError) as error:
+            if not options:
+                raise
+            reason = str(error).partition(" was raised from")[0]  # Gymnasium appends every option's value
+            raise UserError(f"{env_id} does not accept these env_options: {reason}") from error
+
+    return make
+
+
+def limited(env: Env, limit: int | None) -> Env:
+    if not isinstance(env, gym.Env):
+        raise UserError(f"The environment function returned a {type(env).__name__}, not a Gymnasium Env.")
+    return TimeLimit(env, limit) if limit else env
+
+
+def _own_limit(env: Env) -> int | None:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, TimeLimit):
+            return env._max_episode_steps
+        env = env.env
+    return getattr(env, "suggested_max_episode_steps", None)
+
+
+def _action_names(env: Env, spaces: Spaces) -> Sequence[str]:
+    numbers = [str(spaces.first_action + action) for action in range(spaces.num_actions)]
+    return getattr(env.unwrapped, "action_names", _TOY_TEXT_ACTIONS.get(type(env.unwrapped).__name__, numbers))
