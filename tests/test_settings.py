@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT
+from support import ROLLOUT_RECIPES, ROOT
 
 import drl
 from drl.run import machine
@@ -107,6 +107,15 @@ def test_every_recipe_resolves_and_survives_a_round_trip(recipe, device):
     config = resolve(f"sized_for={device}", recipe=recipe, env=env)
     Path("config.toml").write_text(config.to_toml())
     assert resolve(recipe="config.toml", env=None) == config == validate(config.model_dump())
+
+
+@pytest.mark.parametrize("env", ["pong", "drl/RobotMaze-v0", "picture"])
+def test_every_deep_recipe_suits_every_family_of_environment(env):
+    picture = ["env=drl/Maze-v0", "env_options.observation=picture"] if env == "picture" else []
+    for recipe in (*ROLLOUT_RECIPES, "c51", "qr-dqn", "iqn", "rainbow", "dqn-fast"):
+        config = resolve(*picture, recipe=recipe, env=env)
+        assert config.convolves == (env != "drl/RobotMaze-v0")
+        assert config.eval.sample == (env == "pong" and recipe in ("reinforce", "a2c", "a3c", "ppo"))
 
 
 def test_a_run_keeps_its_sizes_on_another_device(monkeypatch):
