@@ -4,6 +4,7 @@ import json
 import statistics
 import tempfile
 import time
+import timeit
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -141,7 +142,9 @@ def pong_to_18(device: str) -> str:
 
 
 def full_replay() -> str:
-    """Fills a million steps from a recording of random play, and saves them."""
+    """Fills a million steps from a recording of random play, and saves and loads them."""
+    import resource
+
     import numpy as np
     import psutil
 
@@ -159,7 +162,15 @@ def full_replay() -> str:
         replay.add(recording[turn % len(recording)])
     held = psutil.Process().memory_info().rss - before
     with tempfile.TemporaryDirectory() as out:
-        began = time.perf_counter()
-        Checkpoints(Path(out), usable_cores()).save(replay.state_dict())
-        seconds, on_disk = time.perf_counter() - began, sum(path.stat().st_size for path in Path(out).iterdir())
-    return f"{held / 1e9:.2f} GB in memory; saved whole in {seconds:.1f} s, to {on_disk / 1e9:.2f} GB"
+        files = Checkpoints(Path(out), usable_cores())
+        whole = timeit.timeit(lambda: files.save(replay.state_dict()), number=1)
+        on_disk = sum(path.stat().st_size for path in Path(out).iterdir())
+        for turn in range(50_000 // 16):
+            replay.add(recording[turn % len(recording)])
+        again = timeit.timeit(lambda: files.save(replay.state_dict()), number=1)
+        loading = timeit.timeit(lambda: replay.load_state_dict(files.load()), number=1)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / (before + held)  # Linux counts in kB
+    return (
+        f"{held / 1e9:.2f} GB in memory; saved whole in {whole:.1f} s, to {on_disk / 1e9:.2f} GB; "
+        f"50k steps later in {again:.1f} s; loaded in {loading:.1f} s; peak memory {peak:.2f}×"
+    )
