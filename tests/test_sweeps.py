@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from unittest.mock import patch
@@ -110,7 +111,12 @@ def test_a_sweep_survives_the_killing_of_a_node(gated):
         try:
             until(lambda: all(saved_steps(f"sweep/mine-gated-Gated-v0-{seed}") for seed in range(2)))
             Path("mine.toml").unlink()
+            # Ray kills only the node's manager. A worker would live a moment longer, and might finish its run.
+            workers = psutil.Process(nodes[0].all_processes["raylet"][0].process.pid).children(recursive=True)
             cluster.remove_node(nodes[0], allow_graceful=False)
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
         finally:
             Path("gate").unlink()
 
