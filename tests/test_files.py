@@ -124,11 +124,18 @@ def test_files_from_a_newer_release_say_so():
             use("run")
 
 
-def stored_runs(version):
-    return [(version, name) for name in json.loads((ROOT / f"tests/data/format-{version}/values.json").read_text())]
+STORED_RUNS = [
+    (int(values.parent.name.removeprefix("format-")), name)
+    for values in sorted(ROOT.glob("tests/data/format-*/values.json"))
+    for name in json.loads(values.read_text())
+]
 
 
-@pytest.mark.parametrize(("version", "name"), [run for version in range(FORMAT) for run in stored_runs(version + 1)])
+def test_a_run_of_every_format_is_stored():
+    assert {version for version, _ in STORED_RUNS} == set(range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize(("version", "name"), STORED_RUNS)
 def test_stored_runs_of_every_format_open_whole(version, name, capsys):
     stored = ROOT / f"tests/data/format-{version}"
     shutil.copytree(stored / name, "run")

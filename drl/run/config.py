@@ -15,8 +15,8 @@ from drl.run.versions import FORMAT
 class Config(Section):
     """What every algorithm has."""
 
-    # Format 2 only added settings, whose defaults are what format 1 meant.
-    format: Annotated[Literal[1, 2], AfterValidator(lambda version: FORMAT)] = FORMAT
+    # Each format only added settings, whose defaults are what the earlier formats meant.
+    format: Annotated[Literal[1, 2, 3], AfterValidator(lambda version: FORMAT)] = FORMAT
     recipe: str
     description: str = ""
     algorithm: str

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from drl.core.errors import UserError
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 
 
 def require_known_format(version: Any, path: Path) -> None:
