@@ -1,6 +1,7 @@
 """The `drl` command. Heavy imports wait until a command runs."""
 
 import errno
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ app.command("list")(training.list_recipes)
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.path.append(str(Path.cwd()))  # for module:Id and --import; last, so that it shadows nothing
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a letter that its encoding lacks is no error
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="drl")
     except UserError as error:

@@ -8,6 +8,7 @@ from typer.core import TyperCommand
 
 import drl
 from drl.cli.shared import Device, Gamma, Imports, Network, NumEnvs, Quiet, Recipe, Set, Steps, fail
+from drl.core.formatting import format_number
 
 
 def report(
@@ -75,5 +76,5 @@ def _print_report(written: "drl.Report") -> None:
     for row in written.scores:
         if row["seeds"]:
             protocol = "" if row["protocol"] == "none" else f" ({row['protocol']} protocol)"
-            print(f"{row['env']}{protocol}, {row['agent']}: {row['score']:.2f} (n={row['seeds']})")
+            print(f"{row['env']}{protocol}, {row['agent']}: {format_number(row['score'])} (n={row['seeds']})")
     print(f"The report is {written.page}")

@@ -22,6 +22,7 @@ from drl.cli.shared import (
     Set,
     Steps,
 )
+from drl.core.formatting import format_number
 
 
 def train(
@@ -86,7 +87,8 @@ def _print_run(run: "drl.Run") -> None:
     from drl.run.folder import command_for
 
     protocol = "" if run.config.protocol == "none" else f" ({run.config.protocol} protocol)"
-    print(f"{run.steps:,} steps in {run.seconds:,.1f} s. Score {run.score:.2f} on {run.config.env}{protocol}.")
+    score = "" if run.score is None else f" Score {format_number(run.score)} on {run.config.env}{protocol}."
+    print(f"{run.steps:,} steps in {run.seconds:,.1f} s.{score}")
     print(f"The policy, settings and logs are in {run.path}. Next:")
     print(f"  {command_for('eval', run.path, run.config)}")
     print(f"  tensorboard --logdir {shlex.quote(str(run.path))}")

@@ -53,7 +53,7 @@ def _draw_panel(panel: Axes, curves: Sequence[Curve]) -> None:
         panel.fill_between(positions, low, high, color=colour, alpha=0.18, linewidth=0)
     # The band of two or three seeds can be so wide that it would flatten every curve.
     scores = np.concatenate([curve.by_seed[np.isfinite(curve.by_seed)] for curve in curves])
-    margin = 0.08 * (np.ptp(scores) or 1)
+    margin = 0.08 * (np.ptp(scores) or abs(scores[0]) or 1)
     panel.set(xlabel=unit, xlim=(0, None), ylim=(scores.min() - margin, scores.max() + margin))
     panel.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     panel.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))

@@ -16,10 +16,10 @@ import torch
 from drl import api
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
+from drl.core.files import write_atomically
 from drl.results.deployed import Deployed
 from drl.run.folder import output_path
 from drl.run.policy import Policy
-from drl.run.storage import write_atomically
 
 if TYPE_CHECKING:
     from onnx import ModelProto

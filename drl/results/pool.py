@@ -12,6 +12,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from drl.core.errors import NumericalError, UserError
+from drl.core.formatting import format_number
 from drl.results import cluster
 from drl.results.plan import Job
 from drl.results.shares import Resources, share_out
@@ -117,7 +118,8 @@ class Pool(ExitStack):
             failure = str(error).partition("\n")[0]
         if failure is None and (run := job.finished()) is not None:
             self.finished[job.path] = run
-            self.say(f"{job.path}: score {run.score:.2f} after {run.steps:,} steps and {run.seconds:,.1f} s.")
+            score = "no score" if run.score is None else f"score {format_number(run.score)}"
+            self.say(f"{job.path}: {score} after {run.steps:,} steps and {run.seconds:,.1f} s.")
         else:
             self.failures[job.path] = failure or "It ended before its last step."
             self.say(f"{job.path} failed. {self.failures[job.path]}")

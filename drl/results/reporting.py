@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import numpy as np
 
 from drl.core.errors import UserError
+from drl.core.files import write_atomically, write_together
+from drl.core.formatting import format_number
 from drl.results import charts, output, tables
 from drl.results.curves import AXES, Curve, learning_curve
 from drl.results.estimates import CONFIDENCE
@@ -84,15 +85,17 @@ def _task_charts(agents: Sequence[Sequence[Curve]]) -> Iterator[_Chart]:
 
 def _render(**contents: Any) -> bytes:
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
-    pages.filters.update(number=_number, base64=lambda png: base64.b64encode(png).decode())
+    pages.filters.update(number=_number, grouped=_grouped, base64=lambda png: base64.b64encode(png).decode())
     page = pages.get_template("page.html").render(confidence=f"{CONFIDENCE:.0%}", **contents)
     return page.encode(errors="replace")
 
 
 def _number(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if abs(value) >= 100 else np.format_float_positional(value, 3, fractional=False, trim="-")
+    return "" if value is None else format_number(value, decimals=0)
+
+
+def _grouped(count: int | None) -> str:
+    return "" if count is None else f"{count:,}"
 
 
 def _replace_files(marker: Path, files: dict[str, bytes]) -> None:
@@ -101,9 +104,13 @@ def _replace_files(marker: Path, files: dict[str, bytes]) -> None:
     earlier = marker.read_text(encoding="utf-8").splitlines()
     if theirs := [name for name in files if name not in earlier and marker.with_name(name).exists()]:
         raise UserError(f"{marker.with_name(theirs[0])} is not from the earlier report. Move it, or use another --out.")
-    for path in marker.parent.iterdir():
-        if path.name in earlier:
+    # Until the outdated files are gone the marker lists them too, so a report that is killed midway can be replaced.
+    outdated = [path for path in marker.parent.iterdir() if path.name in earlier and path.name not in files]
+    listing = "\n".join([*files, *(path.name for path in outdated)])
+    try:
+        write_together({marker: listing.encode()} | {marker.with_name(name): data for name, data in files.items()})
+        for path in outdated:
             path.unlink()
-    marker.write_text("\n".join(files), encoding="utf-8")
-    for name, contents in files.items():
-        marker.with_name(name).write_bytes(contents)
+        write_atomically(marker, "\n".join(files).encode())
+    except OSError as error:
+        raise UserError(f"Cannot write the report in {marker.parent}: {error.strerror}.") from error

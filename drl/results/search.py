@@ -9,6 +9,7 @@ import numpy as np
 import optuna
 
 from drl.core.errors import UserError
+from drl.core.formatting import format_number
 from drl.results.atari import human_normalised
 from drl.results.estimates import interquartile_mean
 from drl.results.plan import Job, Plan
@@ -47,7 +48,7 @@ def run_search(plan: Plan, pool: Pool, space: Space, trials: int, at_once: int) 
         score = _objective([pool.finished[job.path] for job in jobs])
         study.tell(trial, score)
         scored.append((score, point))
-        pool.say(f"Trial {trial.number + 1} of {trials} scores {score:.4g}: {describe(point)}")
+        pool.say(f"Trial {trial.number + 1} of {trials} scores {format_number(score, digits=4)}: {describe(point)}")
 
     for _ in range(trials):
         if len(waiting) == at_once:

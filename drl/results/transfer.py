@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import ray
 
+from drl.core.files import PARTIAL_SUFFIX, sync_folder, write_atomically
 from drl.run.checkpoint import Checkpoints
 from drl.run.folder import RunFolder
-from drl.run.storage import PARTIAL_SUFFIX, sync_folder, write_atomically
 
 Version: TypeAlias = tuple[int, int, int]
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from drl.core.formatting import format_number
 from drl.core.records import Array
 from drl.envs import EnvSource
 from drl.envs.gym import Env
 
 ARROWS = {"left": "<", "right": ">", "up": "^", "down": "v"}
 MOST_PRINTED_STATES = 10_000
+_ROUNDING_ERROR = 1e-12  # as a share of the largest value
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Board:
         """Values, and beneath them arrows. Where there is no action, a cell shows its letter."""
         if len(values) > MOST_PRINTED_STATES:
             return f"{len(values):,} states are too many to print. Use --plot or --json."
+        values = without_rounding_errors(values)
         numbers = ["#" if wall else _number(value) for value, wall in zip(values.tolist(), self.walls, strict=True)]
         actions = [-1] * len(numbers) if policy is None else policy.tolist()
         names = [self.action_names[action] if action >= 0 else "" for action in np.where(self.walls, -1, actions)]
@@ -74,8 +77,14 @@ def board_of(env: Env, source: EnvSource) -> Board:
     return Board(letters, source.action_names)
 
 
+def without_rounding_errors(values: Array) -> Array:
+    """A sum such as 0.1 + 0.2 - 0.3 should print as 0. Only the other values tell it from one that is really tiny."""
+    sizes = np.abs(values)
+    return np.where(sizes < _ROUNDING_ERROR * np.nanmax(sizes, initial=0), 0.0, values)
+
+
 def _number(value: float) -> str:
-    return "?" if math.isnan(value) else f"{round(value, 2) + 0.0:.2f}".rstrip("0").removesuffix(".")
+    return "?" if math.isnan(value) else format_number(value, trim=True)
 
 
 def _aligned(rows: list[list[str]]) -> str:

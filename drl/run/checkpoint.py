@@ -15,8 +15,9 @@ import safetensors.numpy
 import zstandard
 
 from drl.core.errors import UserError
+from drl.core.files import PARTIAL_SUFFIX, sync_folder, write_atomically
 from drl.core.records import Array, Block, State
-from drl.run.storage import PARTIAL_SUFFIX, read_tree, sync_folder, write_atomically, write_tree
+from drl.run.storage import read_tree, write_tree
 
 _MOST_THREADS = 8  # each holds a block or two in memory
 _BLOCK_SUFFIX = ".zst"

@@ -9,6 +9,7 @@ import torch
 
 from drl import nets
 from drl.agents import classic
+from drl.core.formatting import format_number
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.envs.gym import require_finite
@@ -126,7 +127,7 @@ def _print_update(source: EnvSource, predicts: bool, update: classic.Update) -> 
     """Q(6, up) = 0 + 0.7 * (-10 + 0.8 * 0 - 0) = -7"""
 
     def shown(number: float) -> str:
-        return f"{number + 0.0:.6g}"
+        return format_number(number, decimals=0, digits=6)
 
     def operand(number: float) -> str:
         return f"({shown(number)})" if number < 0 else shown(number)

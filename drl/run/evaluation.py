@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from drl.core.errors import UserError
+from drl.core.formatting import format_number
 from drl.core.records import Array
 from drl.core.seeds import ENV_SEED_LIMIT, Stream, generator
 from drl.envs import EnvSource, Spaces
@@ -42,7 +43,8 @@ class Evaluation:
     def __str__(self) -> str:
         protocol = f" ({self.protocol} protocol)" if self.protocol else ""
         capped = f", {self.capped} cut at the step limit" if self.capped else ""
-        return f"{self.mean:.2f} ± {self.std:.2f} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
+        score = f"{format_number(self.mean)} ± {format_number(self.std)}"
+        return f"{score} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
 
 
 def require_playable(epsilon: float, spaces: Spaces) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from drl.core.errors import UserError
+from drl.core.formatting import format_number
 from drl.core.records import Array
 from drl.envs import EnvSource
 from drl.run.evaluation import Evaluation, Evaluator, Playing
@@ -49,12 +50,12 @@ class _Panel:
         room = (height - _MARGIN) // _ROW_HEIGHT - 2
         if len(bars) > room:
             bars = sorted(sorted(bars, key=lambda bar: -bar[2])[:room])
-        lines = [(f"Step {episode.length:,}", f"Score {episode.score:,.6g}"), (title, "")]
+        lines = [(f"Step {episode.length:,}", f"Score {format_number(episode.score, trim=True)}"), (title, "")]
         for row, (action, number, share) in enumerate(bars, len(lines)):
             top, chosen = _MARGIN + row * _ROW_HEIGHT, not self._policy.spaces.continuous and action == episode.chosen
             end = _MARGIN + share * (right - _MARGIN)
             pen.rectangle((_MARGIN, top, end, top + _ROW_HEIGHT - 3), _CHOSEN_BAR if chosen else _BAR)
-            lines.append((str(self._names[action])[:18], f"{number:.3f}"))
+            lines.append((str(self._names[action])[:18], format_number(number, decimals=3)))
         for row, (name, number_text) in enumerate(lines):
             top = _MARGIN + row * _ROW_HEIGHT + 1
             pen.text((_MARGIN + 3, top), name, _TEXT, self._font)
@@ -66,7 +67,7 @@ class _Panel:
         policy, legal = self._policy, episode.mask.nonzero()[0]
         outputs = policy.outputs(episode.observation[None], episode.mask[None])[0]
         if policy.config.predicts:
-            return f"Value {outputs[0]:.3f}", []
+            return f"Value {format_number(outputs[0], decimals=3)}", []
         if policy.spaces.continuous:
             assert episode.chosen is not None
             title, numbers = "Action", np.ravel(policy.spaces.actions.for_env(episode.chosen))

@@ -15,11 +15,11 @@ from typing import Any
 import filelock
 
 from drl.core.errors import UserError
+from drl.core.files import PARTIAL_SUFFIX, write_atomically
 from drl.envs.names import MAZE_SUFFIXES, module_of
 from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate
-from drl.run.storage import PARTIAL_SUFFIX, write_atomically
 from drl.run.user_parts import named_parts
 
 

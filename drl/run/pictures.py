@@ -11,9 +11,11 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from drl.core.errors import UserError
+from drl.core.files import replacing
+from drl.core.formatting import format_number
 from drl.core.records import Array
 from drl.problems.maze import ACTIONS
-from drl.run.boards import Board
+from drl.run.boards import Board, without_rounding_errors
 
 _MOST_ARROWS_ACROSS = 70
 _MOST_NUMBERS_ACROSS = 16
@@ -23,7 +25,7 @@ def draw_values(board: Board, values: Array, policy: Array | None, title: str, p
     """Walls are black, and cells without a value are grey. States with no grid are laid out in rows."""
     across = math.ceil(math.sqrt(len(values)))
     height, width = board.letters.shape if board.is_grid else (math.ceil(len(values) / across), across)
-    values = np.where(board.walls, np.nan, values)
+    values = np.where(board.walls, np.nan, without_rounding_errors(values))
     grid = np.append(values, np.full(height * width - len(values), np.nan)).reshape(height, width)
     figure = Figure(figsize=(8, min(8.0, max(2.5, 6.4 * height / width + 0.9))), layout="constrained")
     axes = figure.subplots()
@@ -36,19 +38,22 @@ def draw_values(board: Board, values: Array, policy: Array | None, title: str, p
         axes.imshow(np.where(board.walls, 1.0, np.nan).reshape(grid.shape), cmap="binary", vmin=0, vmax=1, **style)
 
     side, letters = max(height, width), board.letters.ravel()
+    numbered = side <= _MOST_NUMBERS_ACROSS
+    numbers = [format_number(value, decimals=0, digits=4) for value in values.tolist()] if numbered else []
+    number_points = 660 / max([6, *map(len, numbers)])  # so that the longest fits its cell
     for state in np.flatnonzero(~board.walls) if side <= _MOST_ARROWS_ACROSS else ():
         row, column = divmod(state, width)
         ink = "white" if values[state] < np.mean(image.get_clim()) else "black"
         letter = chr(letters[state]).strip(".F")
         name = board.action_names[policy[state]] if policy is not None and policy[state] >= 0 else ""
         arrow = dict(zip(ACTIONS, "←→↑↓", strict=True)).get(name, "")
-        number = f"\n{values[state]:.4g}" if side <= _MOST_NUMBERS_ACROSS and not np.isnan(values[state]) else ""
+        number = f"\n{numbers[state]}" if numbered and not np.isnan(values[state]) else ""
         mark = f"{letter} {arrow}".strip() if number else letter or arrow
         axes.text(
             column,
             row,
             (mark + number).strip(),
-            size=min(16.0, (110 if number else 330) / side),
+            size=min(16.0, (number_points if number else 330) / side),
             color=ink,
             ha="center",
             va="center",
@@ -78,6 +83,7 @@ def _save(figure: Figure, path: str | os.PathLike[str]) -> None:
         raise UserError(f"A picture's name must end in .png, .svg, .pdf or .jpg, and {file} does not.")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(file, dpi=120)
+        with replacing(file) as [partial]:
+            figure.savefig(partial, format=file.suffix[1:].lower(), dpi=120)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror}.") from error

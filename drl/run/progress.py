@@ -7,6 +7,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from drl.core.formatting import format_number
+
 _LINE_SECONDS = 10
 
 
@@ -29,7 +31,7 @@ class ProgressDisplay:
 
     def show(self, steps: int, total: int, score: float | None, steps_per_second: float) -> None:
         left = timedelta(seconds=round(max(0, total - steps) / steps_per_second)) if steps_per_second else "?"
-        scored = "-" if score is None else f"{score:.1f}"
+        scored = "-" if score is None else format_number(score, decimals=1)
         line = f"{steps:,}/{total:,} steps  score {scored}  {steps_per_second:,.0f} steps/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=steps, total=total, description=line)

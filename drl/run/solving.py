@@ -11,6 +11,7 @@ import numpy as np
 
 from drl import planning
 from drl.core.errors import UserError
+from drl.core.formatting import format_number
 from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.envs import EnvFunction, find_env
@@ -47,7 +48,7 @@ class Plan:
         }
 
     def __str__(self) -> str:
-        start = "not finite" if math.isnan(self.start_value) else f"{self.start_value:.6g}"
+        start = "not finite" if math.isnan(self.start_value) else format_number(self.start_value, digits=6, trim=True)
         lines = [self.board.text(self.values, self.policy), f"The start's value at gamma {self.gamma:g} is {start}."]
         if count := len(self.unreachable):
             named = "; ".join(self.board.place(state) for state in self.unreachable[:_MOST_NAMED_CELLS])

@@ -6,6 +6,7 @@ import torch
 
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
+from drl.core.formatting import format_number
 from drl.core.records import State
 from drl.envs import EnvSource, Spaces
 from drl.planning import value_iteration
@@ -53,7 +54,7 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
         folder.require_disk(trainer.checkpoint_bytes)
         _announce(config, source, trainer.device, display)
         if best_value is not None:
-            display.say(f"Planning gives the start a value of {best_value:.6g}.")
+            display.say(f"Planning gives the start a value of {format_number(best_value, digits=6, trim=True)}.")
         if saved:
             _restore(loop, saved, display)
 

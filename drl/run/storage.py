@@ -1,10 +1,7 @@
-"""Files that are written whole or not at all, and hold tensors and JSON but never code."""
+"""Files that hold tensors and JSON but never code."""
 
 import hashlib
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,39 +11,11 @@ import safetensors.numpy
 import torch
 
 from drl.core.errors import UserError
+from drl.core.files import write_atomically
 from drl.core.records import Array, State
 from drl.run.versions import FORMAT, require_known_format
 
-PARTIAL_SUFFIX = ".partial"
 _METADATA_KEY = "drl"
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to, which takes the place of `path` unless something raises."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, contents: bytes) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        file.write(contents)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes renames within it survive a power cut. Windows has no such call."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def write_tree(path: Path, kind: str, tree: State) -> None:

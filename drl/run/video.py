@@ -10,8 +10,8 @@ import imageio_ffmpeg
 import numpy as np
 
 from drl.core.errors import UserError
+from drl.core.files import replacing
 from drl.core.records import Array
-from drl.run.storage import replacing
 
 _FORMATS = {
     # Players expect even sides, and colour at half the resolution.
@@ -45,7 +45,7 @@ def video_file(path: Path, frames_per_second: float) -> Iterator[Callable[[Array
         assert encoders[0].stdin is not None
         encoders[0].stdin.write(np.ascontiguousarray(frame, np.uint8).data)
 
-    with replacing(path) as partial, TemporaryFile() as errors:
+    with replacing(path) as [partial], TemporaryFile() as errors:
         try:
             with ExitStack() as running:
                 yield add
