@@ -65,7 +65,7 @@ def test_a_read_only_folder_is_reported_and_left_alone(blocked, monkeypatch, cap
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
         patch.setattr(Path, blocked, refuse)
-        patch.setattr(cli.signal, "signal", lambda *details: None)
+        patch.setattr(cli, "exit_on_stop_signals", lambda: None)
         cli.main(["resume", "run", "--steps", "400"])
     assert stop.value.code in (1, 2)
     assert "Read-only file system" in capsys.readouterr().err

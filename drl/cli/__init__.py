@@ -2,7 +2,6 @@
 
 import errno
 import io
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,8 @@ import typer
 from drl.cli import comparing, policies, training
 from drl.cli.shared import fail
 from drl.core.errors import NumericalError, UserError, WorkerError
+from drl.core.stop_signals import exit_on_stop_signals
+from drl.core.streams import forgiving_output
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
@@ -38,9 +39,14 @@ app.command("list")(training.list_recipes)
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.path.append(str(Path.cwd()))  # for module:Id and --import; last, so that it shadows nothing
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    exit_on_stop_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a letter that its encoding lacks is no error
         sys.stdout.reconfigure(errors="backslashreplace")
+    with forgiving_output():
+        _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> NoReturn:
     try:
         app(arguments, prog_name="drl")
     except UserError as error:

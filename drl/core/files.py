@@ -1,11 +1,15 @@
 """Files that are written whole or not at all: beside their place, and then renamed."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
+
+_WINDOWS_IN_USE = (5, 32)  # ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION
+_RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 @contextmanager
@@ -18,10 +22,23 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
             with partial.open("rb+") as file:  # a network disk may report only now that it is full
                 os.fsync(file.fileno())
         for partial, path in zip(partials, paths, strict=True):
-            partial.replace(path)
+            _rename(partial, path)
     finally:
         for partial in partials:
             partial.unlink(missing_ok=True)
+
+
+def _rename(partial: Path, path: Path) -> None:
+    """Windows refuses while either file is open, as it may be for a moment in `drl eval` or a virus scanner."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            partial.replace(path)
+            return
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _WINDOWS_IN_USE:
+                raise
+            time.sleep(seconds)
+    partial.replace(path)
 
 
 def write_together(files: Mapping[Path, bytes]) -> None:

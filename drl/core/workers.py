@@ -18,11 +18,12 @@ from typing import Any, TypeAlias
 import cloudpickle
 
 from drl.core.errors import NumericalError, UserError, WorkerError
+from drl.core.stop_signals import STOP_SIGNALS
+from drl.core.streams import forgiving_output
 
 # Entered in the worker, where it gives the function that answers each request.
 Service: TypeAlias = Callable[..., AbstractContextManager[Callable[[Any], Any]]]
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 2.0  # to close its environments, before it is killed
 
 
@@ -86,14 +87,14 @@ def _stop(connection: Connection, process: BaseProcess) -> None:
 
 def _serve(connection: Connection, pickled: bytes, *shared: Any) -> None:
     # A terminal or a scheduler signals the whole group. The parent saves first, and then hangs up.
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: None)
     if os.name == "posix":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     multiprocessing.current_process().daemon = False  # or an environment could start no process of its own
     threading.Thread(target=_follow_parent, daemon=True).start()
     try:
-        with cloudpickle.loads(pickled)(*shared) as respond:
+        with forgiving_output(), cloudpickle.loads(pickled)(*shared) as respond:
             for request in _requests(connection):
                 _reply(connection, respond(request), None)
     except (UserError, NumericalError) as error:
@@ -140,7 +141,7 @@ def _stop_signals_blocked() -> Iterator[None]:
         yield
         return
     resource_tracker.ensure_running()  # starting that would lift the block
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:

@@ -36,10 +36,11 @@ class Home:
 
     def prune(self, run: Path, kept: list[str]) -> None:
         state = RunFolder(run).state
-        unwanted = [path for path in state.iterdir() if path.relative_to(run).as_posix() not in kept]
+        unwanted = [path for path in Checkpoints(state).own_files() if path.relative_to(run).as_posix() not in kept]
         for path in unwanted:
             path.unlink()
-        if not any(state.iterdir()):
+        if all(path.name == "lock" for path in state.iterdir()):
+            (state / "lock").unlink(missing_ok=True)
             state.rmdir()
 
 

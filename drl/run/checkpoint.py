@@ -4,8 +4,12 @@ A save writes only the blocks that changed, under new names, and then replaces t
 them. Until that rename the last checkpoint is whole, and after it the new one is.
 """
 
+import json
+import re
+import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +19,14 @@ import safetensors.numpy
 import zstandard
 
 from drl.core.errors import UserError
-from drl.core.files import PARTIAL_SUFFIX, sync_folder, write_atomically
+from drl.core.files import PARTIAL_SUFFIX, replacing, sync_folder
 from drl.core.records import Array, Block, State
 from drl.run.storage import read_tree, write_tree
 
 _MOST_THREADS = 8  # each holds a block or two in memory
 _BLOCK_SUFFIX = ".zst"
+# A block's place in the state, and its revision. A save that was killed leaves some that no state lists.
+_BLOCK_NAME = re.compile(rf"(loop\.[\w.]+\.)?blocks\.\d+-\d+{re.escape(_BLOCK_SUFFIX)}")
 
 
 class Checkpoints:
@@ -49,9 +55,15 @@ class Checkpoints:
         sync_folder(self.folder)
 
         self._saved_blocks = set(blocks)
-        for path in self.folder.iterdir():
-            if path.suffix in (_BLOCK_SUFFIX, PARTIAL_SUFFIX) and path.name not in blocks:
-                path.unlink()
+        for path in self.own_files():
+            if path != self.file and path.name not in blocks:
+                with suppress(PermissionError):  # Windows keeps a file that is open. The next save tries again.
+                    path.unlink()
+
+    def own_files(self) -> list[Path]:
+        """Whatever else is in the folder is someone else's."""
+        names = {path: path.name.removesuffix(PARTIAL_SUFFIX) for path in self.folder.glob("*")}
+        return [path for path, name in names.items() if name == self.file.name or _BLOCK_NAME.fullmatch(name)]
 
     def load(self) -> State:
         """Blocks are read when they are used."""
@@ -76,9 +88,27 @@ def _replace(node: Any, replacement: Callable[[Any, str], Any], place: str = "")
 
 
 def _write_block(path: Path, block: Block) -> None:
+    """The arrays go straight into the compressor. `safetensors.numpy.save` would copy them, and hold the GIL."""
     arrays = {name: np.ascontiguousarray(array) for name, array in block.read().items()}
+    pieces = [_safetensors_header(arrays), *(array.reshape(-1).view(np.uint8).data for array in arrays.values())]
     compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-    write_atomically(path, compressor.compress(safetensors.numpy.save(arrays)))
+    with (
+        replacing(path) as (beside,),
+        beside.open("wb") as file,
+        compressor.stream_writer(file, size=sum(map(len, pieces))) as stream,
+    ):
+        for piece in pieces:
+            stream.write(piece)
+
+
+def _safetensors_header(arrays: dict[str, Array]) -> memoryview:
+    entries, offset = {}, 0
+    for name, array in arrays.items():
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        entries[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [offset, offset + array.nbytes]}
+        offset += array.nbytes
+    text = json.dumps(entries).encode()
+    return memoryview(struct.pack("<Q", len(text)) + text)
 
 
 def _read_block(path: Path) -> dict[str, Array]:

@@ -37,8 +37,9 @@ class EventLog:
         self._file = (folder / f"{_PREFIX}{self._number:06d}").open("xb")
         self._records = RecordWriter(self._file)
         self._write(0, file_version="brain.Event:2")
-        if resumed:  # tells a TensorBoard that is already running to drop what it holds beyond this step
-            self._write(step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+        # Tells a TensorBoard that is already running to drop what it holds from this step on. It ignores the first
+        # such event that it sees, so a run's first file needs one too.
+        self._write(step + 1 if resumed else 0, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         entries = [summary_pb2.Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]

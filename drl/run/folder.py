@@ -17,6 +17,7 @@ import filelock
 from drl.core.errors import UserError
 from drl.core.files import PARTIAL_SUFFIX, write_atomically
 from drl.envs.names import MAZE_SUFFIXES, module_of
+from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate
@@ -169,4 +170,7 @@ class RunFolder:
     def drop_replay(self) -> None:
         """The rest of the state is no use without it. A run that has no replay keeps its state."""
         if any(self.state.glob("loop.replay.*")):
-            shutil.rmtree(self.state)
+            for path in (*Checkpoints(self.state).own_files(), self._lock):
+                path.unlink(missing_ok=True)
+            if not any(self.state.iterdir()):
+                self.state.rmdir()
