@@ -1,11 +1,10 @@
-"""Without a card, a stand-in plays CUDA's part.
+"""Without a GPU, a stand-in plays CUDA's part.
 
 Like a real graph it freezes the operators and Python numbers of one call, changes nothing while it does so,
 refuses reads by the host, and then replays only that.
 """
 
 from contextlib import contextmanager, nullcontext
-from unittest.mock import Mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -25,7 +24,8 @@ class StandInGraph(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        assert operator.overloadpacket.__name__ not in HOST_READS, f"{operator} cannot be captured"
+        if operator.overloadpacket.__name__ in HOST_READS:
+            raise RuntimeError(f"{operator} cannot be captured")
         for argument, value in zip(operator._schema.arguments, args, strict=False):
             if argument.alias_info and argument.alias_info.is_write:
                 self.overwritten += [(tensor, tensor.clone()) for tensor in tree_leaves(value)]
@@ -35,11 +35,14 @@ class StandInGraph(TorchDispatchMode):
         return result
 
     @contextmanager
-    def capturing(self, stream):
-        with self:
-            yield
-        for tensor, before in reversed(self.overwritten):
-            tensor.data.copy_(before)
+    def capturing(self, stream, capture_error_mode):
+        self.stream = stream
+        try:
+            with self:
+                yield
+        finally:
+            for tensor, before in reversed(self.overwritten):
+                tensor.data.copy_(before)
 
     @torch.no_grad()
     def replay(self):
@@ -51,11 +54,26 @@ class StandInGraph(TorchDispatchMode):
                         old.copy_(new)
 
 
-def install(monkeypatch):
+class Idle:
+    """An event or a stream that has nothing to wait for."""
+
+    def record(self, *streams):
+        pass
+
+    synchronize = wait_stream = record
+
+
+def install_streams(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     for name in ("Event", "Stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, Mock)
+        monkeypatch.setattr(torch.cuda, name, Idle)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+
+
+def install(monkeypatch):
+    install_streams(monkeypatch)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", StandInGraph)
     monkeypatch.setattr(torch.cuda, "graph", StandInGraph.capturing)
     monkeypatch.setitem(capture._RUNNERS, "cpu", capture._CudaGraph)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from toy_envs import Corridor
 
 import drl
-from drl.core.capture import Captured
+from drl.core.capture import Capturer
 from drl.core.tape import Tape
 from drl.loops import replay as replay_loop
 
@@ -21,13 +21,13 @@ CPU = torch.device("cpu")
 @pytest.mark.usefixtures("stand_in_cuda")
 def test_the_stand_in_catches_frozen_numbers_and_host_reads():
     numbers = iter(range(10))
-    frozen = Captured(lambda x: x + next(numbers), CPU)
+    frozen = Capturer(CPU)(lambda x: x + next(numbers))
     results = [frozen(np.array([10 * i])) or frozen.result().item() for i in range(6)]
     assert results == [0, 11, 22, 33, 43, 53]
 
-    reading = Captured(lambda x: x * x.item(), CPU)
-    with pytest.raises(AssertionError, match="cannot be captured"):
-        [reading(np.ones(1)) for _ in range(4)]
+    reading = (capture := Capturer(CPU))(lambda x: x * x.item())
+    assert [reading(np.array([i])) or reading.result().item() for i in range(6)] == [0, 1, 4, 9, 16, 25]
+    assert "cannot be captured" in capture.failure
 
 
 ATARI = {"num_envs": 5, "max_episode_steps": 60}
@@ -78,11 +78,12 @@ def train_with(env, options, extra, **more):
 
 @pytest.mark.usefixtures("stand_in_cuda")
 @pytest.mark.parametrize(("env", "options"), CASES)
-def test_the_trainer_obeys_the_rules_of_graphs(env, options):
+def test_the_trainer_obeys_the_rules_of_graphs(env, options, caplog):
     train_with(env, options, {"machine.graphs": False}, out="eager", steps=400)
     assert StandInGraph.replays == 0
     train_with(env, options, {}, out="captured", steps=400)
     assert StandInGraph.replays > 30
+    assert "could not be captured" not in caplog.text
     assert_same_state("eager", "captured")
 
 
@@ -104,7 +105,7 @@ def test_what_a_tape_would_get_wrong_runs_eagerly():
         (lambda x: x + (x.item() > 2), [0, 1, 2, 4, 5]),
         (lambda x: x[x > 2].sum(), [0, 0, 0, 3, 4]),
     ]:
-        call = Captured(function, CPU)
+        call = Capturer(CPU)(function)
         assert [call(np.array([i])) or call.result().item() for i in range(5)] == expected
 
 
@@ -139,8 +140,9 @@ def test_nothing_on_a_device_is_float64():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("env", "options"), CASES)
-def test_eager_captured_resumed_and_host_replay_agree_on_a_card(env, options):
-    options = options | {"device": "cuda", "horizon_steps": 400}
+def test_eager_captured_resumed_and_host_replay_agree_on_a_gpu(env, options, caplog):
+    # `auto` is bfloat16 on the GPUs that have it.
+    options = options | {"device": "cuda", "horizon_steps": 400, "set": options["set"] | {"machine.precision": "auto"}}
     train_with(env, options, {"machine.graphs": False}, out="eager")
     train_with(env, options, {}, out="captured")
     train_with(env, options, {"machine.replay": "host"}, out="host")
@@ -148,10 +150,11 @@ def test_eager_captured_resumed_and_host_replay_agree_on_a_card(env, options):
         train_with(env, options, {}, out="split", steps=steps)
     for other in ("captured", "host", "split"):
         assert_same_state("eager", other)
+    assert "could not be captured" not in caplog.text
 
 
 @pytest.mark.gpu
-def test_a_run_moves_between_a_card_and_a_cpu():
+def test_a_run_moves_between_a_gpu_and_a_cpu():
     for steps, device in ((200, "cuda"), (400, "cpu"), (600, "cuda")):
         run = train("pong", steps=steps, device=device, **ATARI)
         assert run.updates == (run.steps - 100) // 4

@@ -34,10 +34,8 @@ class ActorCritic(RolloutAgent):
         normalise_advantages: bool = False,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        super().__init__(
-            optimizer, gamma, trace_decay, ("value", "value_loss", "entropy", "policy_loss", "kl", "gradient_norm")
-        )
-        self.network = network
+        metrics = ("value", "value_loss", "entropy", "policy_loss", "kl", "gradient_norm")
+        super().__init__(network, optimizer, gamma, trace_decay, metrics)
         self._loss = loss
         self._term_weights = torch.tensor([value_weight, -entropy_weight, 1.0], dtype=torch.float32, device=self.device)
         self._normalise_advantages = normalise_advantages
@@ -63,11 +61,12 @@ class ActorCritic(RolloutAgent):
 
     def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
         mask, action, old_log_prob, advantage, returns = columns
-        parameters, value = self.network.heads(observations, mask)
-        value = value.squeeze(1)
-        log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, action)
-        terms = torch.stack([squared_loss(value, returns), entropy, self._loss(log_prob, old_log_prob, advantage)])
-        gradients = self.optimizer.gradients(terms, torch.outer(self._term_weights, weights))
+        with self._modes.learning():
+            parameters, value = self.network.heads(observations, mask)
+            value = value.squeeze(1)
+            log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, action)
+            terms = torch.stack([squared_loss(value, returns), entropy, self._loss(log_prob, old_log_prob, advantage)])
+            gradients = self.optimizer.gradients(terms, torch.outer(self._term_weights, weights))
         norm = clip_gradients(gradients, self._max_gradient_norm)
         self.optimizer.step(gradients)
         with torch.no_grad():

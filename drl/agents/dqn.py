@@ -9,6 +9,8 @@ from torch import Tensor
 from drl.agents.metrics import Metrics
 from drl.core.records import Array, State, Transitions
 from drl.nets import ImplicitHead, Optimizer, QNetwork, TargetNetwork
+from drl.nets.attributes import attribute_state, load_attribute_state
+from drl.nets.modes import Modes
 from drl.nets.noise import Noise
 from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import masked
@@ -18,7 +20,8 @@ from drl.ops.value_losses import Munchausen, ValueLoss, huber_loss, outputs_of
 class DQN:
     """`act` and `update` touch only tensors, so the caller may capture them as graphs.
 
-    What they need of chance comes as arguments, from `draw_for_acting` and `draw_for_update`.
+    The random numbers that they need come as arguments, from `draw_for_acting` and `draw_for_update`.
+    The network is in training mode for gradient steps only.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class DQN:
         self.network = network
         self.target = TargetNetwork(network, target_mix)
         self.optimizer = optimizer
+        self._modes = Modes(network)
         self.batch_size = batch_size
         self.device = optimizer.parameters[0].device
         self._head, self._loss = network.returns, loss
@@ -59,7 +63,7 @@ class DQN:
     @torch.no_grad()
     def act(self, observations: Tensor, mask: Tensor, noise: Tensor | None = None) -> Tensor:
         """The best legal action for each observation."""
-        with self._noise.applied(noise):
+        with self._modes.acting(), self._noise.applied(noise):
             return self.network(observations, mask).argmax(1)
 
     def update(
@@ -73,7 +77,20 @@ class DQN:
 
         Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
         """
-        targets, errors = self._targets(batch, noise, None if fractions is None else fractions[1]), []
+        with self._modes.acting(), self.target.modes.acting():
+            targets = self._targets(batch, noise, None if fractions is None else fractions[1])
+        with self._modes.learning():
+            return self._descend(batch, targets, weights, noise, fractions)
+
+    def _descend(
+        self,
+        batch: Transitions[Tensor],
+        targets: Tensor,
+        weights: Tensor | None,
+        noise: Tensor | None,
+        fractions: Tensor | None,
+    ) -> Tensor | None:
+        errors = []
         for number, start in enumerate(range(0, len(targets), self.batch_size)):
             rows = slice(start, start + self.batch_size)
             at = None if fractions is None else fractions[0, rows]
@@ -115,9 +132,13 @@ class DQN:
             "network": self.network.state_dict(),
             "target": self.target.state_dict(),
             "optimizer": self.optimizer.state_dict(),
+            "attributes": attribute_state(self.network),
+            "target_attributes": attribute_state(self.target.network),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.network.load_state_dict(state["network"])
         self.target.load_state_dict(state["target"])
         self.optimizer.load_state_dict(state["optimizer"])
+        load_attribute_state(self.network, state.get("attributes", {}))
+        load_attribute_state(self.target.network, state.get("target_attributes", {}))

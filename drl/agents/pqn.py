@@ -33,8 +33,8 @@ class PQN(RolloutAgent):
         loss: ValueLoss = squared_loss,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        super().__init__(optimizer, gamma, trace_decay, ("q", "loss", "gradient_norm"))
-        self.network, self.epsilon = network, epsilon
+        super().__init__(network, optimizer, gamma, trace_decay, ("q", "loss", "gradient_norm"))
+        self.epsilon = epsilon
         self._loss = loss
         self._max_gradient_norm = max_gradient_norm
 
@@ -51,9 +51,10 @@ class PQN(RolloutAgent):
 
     def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
         action, target = columns
-        q = value_of(self.network.outputs(observations).squeeze(2), action)
-        losses = self._loss(q, target)
-        gradients = self.optimizer.gradients(losses, weights)
+        with self._modes.learning():
+            q = value_of(self.network.outputs(observations).squeeze(2), action)
+            losses = self._loss(q, target)
+            gradients = self.optimizer.gradients(losses, weights)
         norm = clip_gradients(gradients, self._max_gradient_norm)
         self.optimizer.step(gradients)
         self._metrics.add(torch.stack([q.detach() @ weights, losses.detach() @ weights, norm]))

@@ -9,6 +9,8 @@ from torch import Tensor
 from drl.agents.metrics import Metrics
 from drl.core.records import Array, Experience, State
 from drl.nets import ActorCriticNetwork, Optimizer, QNetwork
+from drl.nets.attributes import attribute_state, load_attribute_state
+from drl.nets.modes import Modes
 from drl.nets.moments import reward_scale
 from drl.ops.returns import discounted_sums
 
@@ -16,10 +18,16 @@ from drl.ops.returns import discounted_sums
 class RolloutAgent(ABC):
     """`assess` and `update` touch only tensors, so they may be captured. The other methods run on the host."""
 
-    network: ActorCriticNetwork | QNetwork
-
-    def __init__(self, optimizer: Optimizer, gamma: float, trace_decay: float, metrics: tuple[str, ...]) -> None:
-        self.optimizer = optimizer
+    def __init__(
+        self,
+        network: ActorCriticNetwork | QNetwork,
+        optimizer: Optimizer,
+        gamma: float,
+        trace_decay: float,
+        metrics: tuple[str, ...],
+    ) -> None:
+        self.network, self.optimizer = network, optimizer
+        self._modes = Modes(network)
         self.device = optimizer.parameters[0].device
         self._metrics = Metrics(metrics, self.device)
         self._gamma, self._trace_decay = gamma, trace_decay
@@ -28,7 +36,8 @@ class RolloutAgent(ABC):
     @torch.no_grad()
     def assess(self, observations: Tensor, mask: Tensor) -> Tensor:
         """The network's outputs, a row for each observation. The rollout keeps them for `prepare`."""
-        return self.network(observations, mask)
+        with self._modes.acting():
+            return self.network(observations, mask)
 
     @abstractmethod
     def choose(self, outputs: Array, mask: Array, step: int, rng: np.random.Generator) -> Array: ...
@@ -63,9 +72,11 @@ class RolloutAgent(ABC):
             "network": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "sums_so_far": self._sums_so_far,
+            "attributes": attribute_state(self.network),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.network.load_state_dict(state["network"])
         self.optimizer.load_state_dict(state["optimizer"])
         self._sums_so_far = state["sums_so_far"]
+        load_attribute_state(self.network, state.get("attributes", {}))

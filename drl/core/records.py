@@ -49,6 +49,24 @@ class Transitions(NamedTuple, Generic[Column]):
     mask: Column
 
 
+class Rows(NamedTuple):
+    """Stands for `table[indices].reshape(shape)`, so that the rows can be copied once, to where they are needed."""
+
+    table: Array
+    indices: Array
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.table.dtype
+
+    def gather(self, out: Array | None = None) -> Array:
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        # In its default mode, `take` would gather into a buffer of its own first.
+        self.table.take(self.indices, 0, out.reshape(-1, *self.table.shape[1:]), mode="clip")
+        return out
+
+
 class Experience(NamedTuple):
     """A rollout to learn from. Each field is [time, environment], with a cell for each move from a row to the next."""
 

@@ -14,6 +14,7 @@ class Stream(IntEnum):
     SAMPLING = 2
     ENVIRONMENTS = 3
     EVALUATION = 4
+    GLOBALS = 5  # the global generators, which users' code draws from
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

@@ -22,6 +22,9 @@ _QUICK_NAMES = "add addmm cat clamp exp gather index_select mm mul neg relu_ rsq
 _QUICK = {getattr(torch.ops.aten, name): getattr(torch, name) for name in _QUICK_NAMES.split()}
 
 
+_rehearsed: dict[tuple[OpOverload, int], bool] = {}
+
+
 class _Call(NamedTuple):
     operator: OpOverload
     args: Sequence[Any]
@@ -58,7 +61,7 @@ class Tape(TorchDispatchMode):
     def repeats(self, other: "Tape") -> bool:
         """Whether two calls ran the same operators with the same Python numbers, as a replay would."""
         ours, theirs = (tree_map_only(Tensor, Tensor.size, tape._calls) for tape in (self, other))
-        return self.usable and other.usable and ours == theirs
+        return self.usable and other.usable and ours == theirs and all(map(_rehearse, self._calls))
 
     def replay(self) -> None:
         self._steps = self._steps or [_in_place(call) for call in _without_constants(self._calls)]
@@ -69,6 +72,23 @@ class Tape(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _rehearse(call: _Call) -> bool:
+    """Whether the operator gives results of the same shapes without autograd, as it must in a replay.
+
+    An LSTM's does not. A replay that failed halfway could not be undone, so each operator is tried once beforehand.
+    """
+    operator, args, kwargs, result = call
+    shapes = [tensor.shape for tensor in _tensors(result)]
+    has_effects = operator._schema.is_mutable or torch.Tag.nondeterministic_seeded in operator.tags
+    if not has_effects and (operator, len(shapes)) not in _rehearsed:
+        # Batch normalisation writes to its statistics without declaring it, so small arguments are copied.
+        args = tree_map_only(Tensor, lambda tensor: tensor if tensor.nbytes > _MAX_BYTES else tensor.clone(), args)
+        with torch.inference_mode():
+            again = operator(*args, **kwargs)
+        _rehearsed[operator, len(shapes)] = shapes == [tensor.shape for tensor in _tensors(again)]
+    return _rehearsed.get((operator, len(shapes)), True)
 
 
 def _is_view(result: Any, args: Any) -> bool:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from drl.core.capture import Captured
+from drl.core.capture import Capturer
 from drl.core.records import Episode, State, TimeStep
 from drl.envs import ResumableEnvs
 from drl.memory import FrameStack
@@ -15,23 +14,19 @@ from drl.memory import FrameStack
 class Actor:
     """One group. `see(frames, first, ...)` stacks its new frames, and calls `act(stacks, ...)` on them."""
 
-    def __init__(
-        self, group: ResumableEnvs, members: slice, act: Callable[..., Tensor], device: torch.device, graphs: bool
-    ) -> None:
+    def __init__(self, group: ResumableEnvs, members: slice, act: Callable[..., Tensor], capture: Capturer) -> None:
         envs = group.envs
-        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.dtype, device)
+        stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.dtype, capture.device)
         self.group, self.members, self.stack = group, members, stack
-        self.see = Captured(lambda frames, first, *rest: act(stack.push(frames, first), *rest), device, graphs)
-        self.see_again = Captured(lambda *rest: act(stack.stacks, *rest), device, graphs)
+        self.see = capture(lambda frames, first, *rest: act(stack.push(frames, first), *rest))
+        self.see_again = capture(lambda *rest: act(stack.stacks, *rest))
 
 
 class Actors(list[Actor]):
-    def __init__(
-        self, groups: Sequence[ResumableEnvs], act: Callable[..., Tensor], device: torch.device, graphs: bool
-    ) -> None:
+    def __init__(self, groups: Sequence[ResumableEnvs], act: Callable[..., Tensor], capture: Capturer) -> None:
         start = 0
         for group in groups:
-            self.append(Actor(group, slice(start, start := start + group.envs.num_envs), act, device, graphs))
+            self.append(Actor(group, slice(start, start := start + group.envs.num_envs), act, capture))
 
     @property
     def diverged(self) -> int:
@@ -40,8 +35,6 @@ class Actors(list[Actor]):
     def close(self) -> None:
         for actor in self:
             actor.group.envs.close()
-            actor.see.close()
-            actor.see_again.close()
 
     def state_dict(self) -> State:
         return {

@@ -1,14 +1,12 @@
 """The loop of agents that learn from a replay."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from drl.agents import DQN
-from drl.core.capture import Captured
+from drl.core.capture import Capturer
 from drl.core.records import Array, Episode, State, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
@@ -23,17 +21,13 @@ _BURST_SAMPLES = 1024
 _FULL_CORRECTION = constant(1.0)
 
 
-class _Burst(NamedTuple):
-    starts: Array
-    transitions: Transitions[Array]
-    keywords: dict[str, Array]  # the rest of what the agent's update takes
-
-
 class ReplayLoop:
     """Serves groups of environments in turn, and yields the episodes that ended in each turn.
 
     A group is always emulating between its turns, and on a GPU the updates run meanwhile. There are no
     threads or races: the order of operations, and so the result, is that of a serial program.
+
+    With `graphs`, the agent's network and loss must obey the rules of capture.
     """
 
     def __init__(
@@ -61,9 +55,10 @@ class ReplayLoop:
         self._rng = rng
         self._longest_burst = max(1, min(_BURST_UPDATES, _BURST_SAMPLES // agent.batch_size))
         self._replay_on_device = replay.device.type == agent.device.type
-        self._actors = Actors(groups, agent.act, agent.device, graphs)
-        self._learn = Captured(self._update_from, agent.device, graphs)
-        self._keywords: list[str] = []
+        self.capturer = Capturer(agent.device, graphs)
+        self._actors = Actors(groups, agent.act, self.capturer)
+        self._learn = self.capturer(self._update_from)
+        self._keywords: list[str] = []  # what the agent's update takes beside the transitions
         self._unranked: dict[str, Array] = {}  # the latest burst's starts and, once they are read, its errors
 
     def __iter__(self) -> Iterator[list[Episode]]:
@@ -88,7 +83,7 @@ class ReplayLoop:
         self.replay.add(step, actor.stack.newest)
         return ended_episodes(step, steps_before)
 
-    def _draw_bursts(self) -> Iterator[_Burst]:
+    def _draw_bursts(self) -> Iterator[Array]:
         """The updates that the step count calls for. No burst reaches across a sync of the target."""
         due = int((self.steps - self._warmup_steps) / self._update_every_steps)
         while self.updates < due and self.replay.ready:
@@ -96,25 +91,25 @@ class ReplayLoop:
             length = min(due - self.updates, until_sync, self._longest_burst)
             yield self._draw_burst(length)
 
-    def _draw_burst(self, updates: int) -> _Burst:
+    def _draw_burst(self, updates: int) -> Array:
+        """Stages the burst's arguments, and returns the rows at which its transitions start."""
         replay, starts = self.replay, self.replay.choose(updates * self.agent.batch_size)
         transitions, keywords = replay.describe(starts), self.agent.draw_for_update(len(starts), self._rng)
         if replay.priorities:
             batches = starts.reshape(updates, -1) % replay.capacity
             keywords["weights"] = replay.priorities.weights(batches, self._importance_exponent(self.steps)).ravel()
-        if not self._replay_on_device:  # a replay in host memory sends frames, not row numbers
-            gathered = replay.gather(Transitions(*map(torch.from_numpy, transitions)))
-            transitions = Transitions(*(column.numpy() for column in gathered))
-        return _Burst(starts, transitions, keywords)
+        self._keywords = list(keywords)
+        # A replay in host memory sends frames, not row numbers.
+        self._learn.stage(*keywords.values(), *(transitions if self._replay_on_device else replay.on_host(transitions)))
+        return starts
 
-    def _run_burst(self, burst: _Burst) -> None:
+    def _run_burst(self, starts: Array) -> None:
         if self._unranked:  # one burst late, so that the host need not wait for the device
             self.replay.reprioritise(**self._read_errors())
         self.agent.optimizer.set_learning_rate(self.learning_rate(self.steps))
-        self._keywords = list(burst.keywords)
-        self._learn(*burst.keywords.values(), *burst.transitions)
-        self._unranked = {"starts": burst.starts} if self.replay.priorities else {}
-        self.updates += len(burst.starts) // self.agent.batch_size
+        self._learn.launch()
+        self._unranked = {"starts": starts} if self.replay.priorities else {}
+        self.updates += len(starts) // self.agent.batch_size
         if self.updates % self._target_sync_updates == 0:
             self.agent.target.sync()
             self.syncs += 1
@@ -139,7 +134,7 @@ class ReplayLoop:
 
     def close(self) -> None:
         """Frees the graphs, and lets go of the replay, now and not at some later garbage collection."""
-        self._learn.close()
+        self.capturer.close()
         self._actors.close()
 
     def state_dict(self) -> State:

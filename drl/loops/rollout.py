@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from drl.agents import RolloutAgent
-from drl.core.capture import Captured
+from drl.core.capture import Capturer
 from drl.core.records import Array, Episode, State
 from drl.core.schedules import Schedule
 from drl.envs import ResumableEnvs
@@ -20,6 +20,9 @@ class RolloutLoop:
 
     Groups are served in turn, so one emulates while the next is assessed. Every action that is learned from
     was drawn from the weights that the learning starts with.
+
+    With `graphs`, the agent's network and loss must obey the rules of capture. `padded` minibatches are filled up
+    with rows of weight 0, since every new size needs a new graph. Batch statistics would count those rows.
     """
 
     def __init__(
@@ -33,13 +36,15 @@ class RolloutLoop:
         minibatches: int = 1,
         rng: np.random.Generator,
         graphs: bool = True,
+        padded: bool = True,
     ) -> None:
         self.agent, self.rollout, self.learning_rate = agent, rollout, learning_rate
         self.steps = self.updates = 0
-        self._epochs, self._minibatches = epochs, minibatches
+        self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
         self._rng = rng
-        self._actors = Actors(groups, agent.assess, agent.device, graphs)
-        self._learn = Captured(self._update_from, agent.device, graphs)
+        self.capturer = Capturer(agent.device, graphs)
+        self._actors = Actors(groups, agent.assess, self.capturer)
+        self._learn = self.capturer(self._update_from)
 
     def __iter__(self) -> Iterator[list[Episode]]:
         while True:
@@ -90,7 +95,7 @@ class RolloutLoop:
         self.agent.conclude(self.rollout.observations)
 
     def _draw_minibatches(self, count: int) -> Iterator[tuple[Array, Array]]:
-        """Rows and their weights. Each is padded with rows of weight 0, since every new size needs a new graph."""
+        """Rows and their weights."""
         parts = min(self._minibatches, count)
         size = math.ceil(self.rollout.steps * self.rollout.num_envs / self._minibatches)
         while size * parts < count:
@@ -99,6 +104,7 @@ class RolloutLoop:
             order = self._rng.permutation(count) if parts > 1 else np.arange(count)
             for part in range(parts):
                 chosen = order[part::parts]
+                size = size if self._padded else max(2, len(chosen))  # batch normalisation refuses a single row
                 rows, weights = np.zeros(size, np.int64), np.zeros(size, np.float32)
                 rows[: len(chosen)], weights[: len(chosen)] = chosen, 1 / len(chosen)
                 yield rows, weights
@@ -114,7 +120,7 @@ class RolloutLoop:
         return self._actors.diverged
 
     def close(self) -> None:
-        self._learn.close()
+        self.capturer.close()
         self._actors.close()
 
     def state_dict(self) -> State:

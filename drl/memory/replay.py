@@ -9,7 +9,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from drl.core.records import Array, Block, State, TimeStep, Transitions, any_true
+from drl.core.records import Array, Block, Rows, State, TimeStep, Transitions, any_true
 from drl.memory.frames import BLOCK_BYTES, as_words, empty_frames
 from drl.memory.priorities import Priorities
 from drl.ops.returns import n_step_return
@@ -126,6 +126,14 @@ class Replay:
             return self._words.index_select(0, rows).view(self._frames.dtype).view(self._stack_shape)
 
         return drawn._replace(observation=stacks(drawn.observation), next_observation=stacks(drawn.next_observation))
+
+    def on_host(self, drawn: Transitions[Array]) -> Transitions[Array | Rows]:
+        """`gather`, for a replay in host memory that feeds a GPU. The frames are copied when they are staged."""
+        frames, shape = self._frames.numpy(), (len(drawn.action), *self._stack_shape[1:])
+        return Transitions[Array | Rows](*drawn)._replace(
+            observation=Rows(frames, drawn.observation, shape),
+            next_observation=Rows(frames, drawn.next_observation, shape),
+        )
 
     def choose(self, count: int) -> Array:
         """Rows that start transitions, numbered as they were written: uniformly, or by their priorities."""

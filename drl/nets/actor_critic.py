@@ -16,6 +16,7 @@ class ActorCriticNetwork(nn.Module):
 
     With `continuous` actions the policy is a Gaussian whose spread is learned, but is the same in every state.
     With `normalise_rewards` values are in units of `reward_scale(network)`. Without a `critic` they are all 0.
+    `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class ActorCriticNetwork(nn.Module):
         if self.critic is None:
             return parameters, torch.zeros_like(parameters[:, :1])
         if self.critic_encoder is not None:
-            features = encode(self.critic_encoder, self._bfloat16, observations)
+            features = encode(self.critic_encoder, self._bfloat16 and self.training, observations)
         return parameters, self.critic(features)
 
     def policy(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -60,7 +61,7 @@ class ActorCriticNetwork(nn.Module):
     def _act(self, observations: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         if self.observations is not None:
             observations = self.observations(observations)
-        features = encode(self.encoder, self._bfloat16, observations)
+        features = encode(self.encoder, self._bfloat16 and self.training, observations)
         parameters = self.actor(features)
         if self.log_std is not None:
             parameters = torch.cat([parameters, self.log_std.expand_as(parameters)], 1)

@@ -13,7 +13,10 @@ _NATURE_SMALLEST_SIDE = 36  # the Nature CNN reduces this to a single pixel
 
 
 class Encoder(nn.Module):
-    """Maps a batch of observations to `features` numbers each."""
+    """Maps a batch of observations to `features` numbers each.
+
+    A user's subclass runs eagerly, unless it sets `capturable = True` and obeys the rules of capture.
+    """
 
     features: int
 
@@ -107,8 +110,8 @@ class ConvEncoder(Encoder):
 
 
 def encode(encoder: nn.Module, bfloat16: bool, inputs: Tensor, *more: Tensor | None) -> Tensor:
-    """With `bfloat16`, an encoder in training mode runs at that precision. Weights and features stay float32."""
-    if not (bfloat16 and encoder.training):
+    """With `bfloat16`, the encoder runs at that precision. Weights and features stay float32."""
+    if not bfloat16:
         return encoder(inputs, *more)
     # Autocast's cache of converted weights would go stale inside a captured graph.
     with torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False):

@@ -30,10 +30,16 @@ class Optimizer(ABC):
             self._rate.fill_(learning_rate)
 
     def gradients(self, losses: Tensor, weights: Tensor | None = None) -> list[Tensor]:
-        """Of one loss, or of a weighted sum. Each has its parameter's memory layout, which fused kernels need."""
+        """Of one loss, or of a weighted sum, for this optimiser's parameters. No other tensor gets a gradient.
+
+        Each has its parameter's memory layout, which fused kernels need.
+        """
+        for parameter in self.parameters:
+            parameter.grad = None  # someone else's backward pass may have left one
+        inputs = tuple(parameter for parameter in self.parameters if parameter.requires_grad)
         # `losses.backward(weights)` would first import SymPy to compare their shapes, which takes half a second.
         weights = torch.ones_like(losses) if weights is None else weights
-        _engine_run_backward((losses,), (weights,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+        _engine_run_backward((losses,), (weights,), False, False, inputs, allow_unreachable=True, accumulate_grad=True)
         gradients = []
         for parameter in self.parameters:
             gradients.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)

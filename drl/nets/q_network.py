@@ -15,6 +15,7 @@ class QNetwork(nn.Module):
     `returns` says what that layer's outputs stand for. By default they are the values themselves.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
     With `normalise_rewards` the layer works in units of a typical return, and `forward` converts.
+    `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
 
     def __init__(
@@ -43,9 +44,10 @@ class QNetwork(nn.Module):
 
     def outputs(self, observations: Tensor, fractions: Tensor | None = None) -> Tensor:
         """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""
-        features = encode(self.encoder, self._bfloat16, observations)
+        bfloat16 = self._bfloat16 and self.training
+        features = encode(self.encoder, bfloat16, observations)
         if isinstance(self.returns, ImplicitHead):
-            features = encode(self.returns, self._bfloat16, features, fractions)
+            features = encode(self.returns, bfloat16, features, fractions)
             outputs = self.head(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
         else:
             outputs = self.head(features).view(-1, self._streams, self.returns.atoms)

@@ -7,22 +7,28 @@ import torch
 from torch import Tensor, nn
 
 from drl.core.records import State
+from drl.nets.modes import Modes
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 class TargetNetwork(Generic[Network]):
-    """Each `sync` moves the copy by `mix` towards the original: 1 is a hard copy, less is Polyak averaging."""
+    """Each `sync` moves the copy by `mix` towards the original: 1 is a hard copy, less is Polyak averaging.
+
+    The copy is in evaluation mode. Buffers, such as batch normalisation's statistics, are always copied whole.
+    """
 
     def __init__(self, online: Network, mix: float = 1.0) -> None:
         if not 0 < mix <= 1:
             raise ValueError(f"mix must be above 0 and at most 1, not {mix}")
         self.online = online
         self.network = copy.deepcopy(online).requires_grad_(False)
+        self.modes = Modes(self.network)
         self.mix = mix
 
     def __call__(self, observations: Tensor) -> Tensor:
-        return self.network(observations)
+        with self.modes.acting():
+            return self.network(observations)
 
     @torch.no_grad()
     def sync(self) -> None:

@@ -13,11 +13,12 @@ from drl import nets
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
+from drl.nets.modes import evaluating
 from drl.ops.value_losses import ValueLoss, huber_loss, squared_loss
 from drl.run import machine
 from drl.run.config import DeepConfig
 from drl.run.networks import build_network
-from drl.run.user_parts import locate
+from drl.run.user_parts import locate, part_names
 
 # A network in training is held five times: weights, a target, gradients and two optimiser moments.
 _TRAINING_BYTES_PER_WEIGHT = 5 * 4
@@ -44,6 +45,11 @@ def build_learner(config: DeepConfig, spaces: Spaces, device: torch.device) -> t
     if settings.kind == "sgd":
         return network, nets.SGD(network.parameters(), rate)
     return network, _ADAPTIVE_OPTIMIZERS[settings.kind](network.parameters(), rate, settings.eps)
+
+
+def is_capturable(config: DeepConfig) -> bool:
+    """Capture would freeze the Python in a user's network or loss, so each has to ask for it."""
+    return all(getattr(locate(name), "capturable", False) for name in part_names(config.model_dump()))
 
 
 def value_loss(name: str) -> ValueLoss:
@@ -82,13 +88,12 @@ def activation_bytes(network: torch.nn.Module, spaces: Spaces) -> int:
     """About what one sample takes in an update: the input as floats, and each layer's output with its gradient."""
     sizes = [4 * math.prod(spaces.shape)]
     layers = [layer for layer in network.modules() if not any(layer.children())]
-    with ExitStack() as hooks, torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad(), evaluating(network):
         for layer in layers:
             measure = layer.register_forward_hook(lambda _, __, output: sizes.append(2 * getattr(output, "nbytes", 0)))
             hooks.enter_context(measure)
         blank = torch.from_numpy(np.zeros((1, *spaces.shape), spaces.dtype))
-        network.eval()(blank.to(next(network.parameters()).device))
-    network.train()
+        network(blank.to(next(network.parameters()).device))
     return sum(sizes)
 
 

@@ -11,7 +11,14 @@ from drl.memory import Priorities, Replay
 from drl.ops.value_losses import Munchausen
 from drl.run import machine
 from drl.run.config import DQNConfig
-from drl.run.deep_parts import activation_bytes, build_groups, build_learner, checkpoint_bytes, value_loss
+from drl.run.deep_parts import (
+    activation_bytes,
+    build_groups,
+    build_learner,
+    checkpoint_bytes,
+    is_capturable,
+    value_loss,
+)
 from drl.run.policy import Policy
 from drl.run.trainer import Trainer
 
@@ -27,6 +34,18 @@ def build_trainer(config: DQNConfig, source: EnvSource, cores: int) -> Trainer:
         device,
         machine.torch_threads(cores, device, network),
         checkpoint_bytes(network, frames, source),
+        notes=_note_on_placement(config, loop.replay, device),
+    )
+
+
+def _note_on_placement(config: DQNConfig, replay: Replay, device: torch.device) -> tuple[str, ...]:
+    if device.type != "cuda" or replay.device.type == "cuda" or config.machine.replay == "host":
+        return ()
+    fitting = machine.free_bytes(device) // replay.row_bytes // 1000 * 1000
+    advice = f" A new run with --set replay.capacity={fitting} would fit." if fitting > 0 else ""
+    return (
+        f"The replay's {replay.capacity * replay.row_bytes / 1e9:.1f} GB do not fit on the GPU, so it is in host "
+        f"memory and training is slower.{advice}",
     )
 
 
@@ -71,7 +90,7 @@ def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> 
 
 
 def place_replay(needed_bytes: int, device: torch.device, wanted: str) -> torch.device:
-    """On the card if it fits, else in host memory. An Apple GPU shares the host's, so nothing is gained there."""
+    """On the GPU if it fits, else in host memory. An Apple GPU shares the host's, so nothing is gained there."""
     if device.type == "cuda" and wanted != "host":
         free = machine.free_bytes(device)
         if needed_bytes <= free or wanted == "device":
@@ -95,5 +114,5 @@ def build_loop(config: DQNConfig, source: EnvSource, device: torch.device, cores
         update_every_steps=config.dqn.update_every_steps,
         target_sync_updates=max(1, round(config.dqn.target_sync_steps / config.dqn.update_every_steps)),
         rng=generator(config.seed, Stream.ACTING),
-        graphs=config.machine.graphs,
+        graphs=config.machine.graphs and is_capturable(config),
     )

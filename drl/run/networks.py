@@ -7,9 +7,11 @@ import torch
 
 from drl import nets
 from drl.core.errors import UserError
+from drl.core.generators import seeded_globals
 from drl.core.seeds import Stream, generator
 from drl.envs import Spaces
 from drl.nets.impala import SpectralConv
+from drl.nets.modes import evaluating
 from drl.run import sections
 from drl.run.config import ActorCriticConfig, Config, DeepConfig, DQNConfig, RolloutConfig
 from drl.run.machine import torch_settings
@@ -19,8 +21,8 @@ Network: TypeAlias = nets.QNetwork | nets.ActorCriticNetwork
 
 
 def build_network(config: Config, spaces: Spaces, bfloat16: bool = False) -> Network:
-    # Layers draw from the global generator, which is the caller's. On one thread, no rounding depends on the machine.
-    with torch.random.fork_rng(devices=[]), torch_settings(threads=1, tf32=False):
+    # Layers draw from the global generators, which are the caller's. On one thread, no rounding depends on the machine.
+    with seeded_globals(generator(config.seed, Stream.INITIALISATION, 1)), torch_settings(threads=1, tf32=False):
         torch.default_generator.manual_seed(int(generator(config.seed, Stream.INITIALISATION).integers(2**63)))
         if isinstance(config, ActorCriticConfig):
             return _actor_critic_network(config, spaces, bfloat16).float()
@@ -134,11 +136,11 @@ def _own_encoder(name: str, spaces: Spaces) -> nets.Encoder:
         raise UserError(f"The network {name} must be a subclass of drl.nets.Encoder.")
     encoder = kind(spaces)
     blank = torch.from_numpy(np.zeros((2, *spaces.shape), spaces.dtype))
-    with torch.no_grad():
-        shape = tuple(encoder.eval()(blank).shape)
+    with torch.no_grad(), evaluating(encoder):
+        shape = tuple(encoder(blank).shape)
     if shape != (2, features := getattr(encoder, "features", None)):
         raise UserError(f"{name} must set self.features to its output's width. It is {features}, for a shape {shape}.")
-    return encoder.train()
+    return encoder
 
 
 def build_features(config: Config, spaces: Spaces) -> nets.Encoder:

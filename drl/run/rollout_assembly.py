@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from drl.agents import PQN, ActorCritic, RolloutAgent
+from drl.core.generators import seed_globals
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
 from drl.envs.vector import MAX_ENVS
@@ -15,7 +16,15 @@ from drl.memory import Rollout
 from drl.ops.policy_losses import PolicyLoss, clipped_loss, policy_gradient_loss
 from drl.run import machine
 from drl.run.config import A3CConfig, ActorCriticConfig, PQNConfig, RolloutConfig
-from drl.run.deep_parts import activation_bytes, build_groups, build_learner, checkpoint_bytes, own_loss, value_loss
+from drl.run.deep_parts import (
+    activation_bytes,
+    build_groups,
+    build_learner,
+    checkpoint_bytes,
+    is_capturable,
+    own_loss,
+    value_loss,
+)
 from drl.run.policy import Policy
 from drl.run.trainer import Trainer
 
@@ -27,10 +36,10 @@ def build_trainer(config: RolloutConfig, source: EnvSource, cores: int) -> Train
     disk_bytes = checkpoint_bytes(agent.network, _require_memory(config, spaces, agent), source)
 
     if isinstance(config, A3CConfig):
-        make_loop = partial(_build_workers_loop, config, source)
+        make_loop = partial(_build_workers_loop, config, source, is_capturable(config))
         race = AsynchronousLoop(agent, make_loop, workers=config.a3c.workers, total_steps=config.steps)
         return Trainer(race, lambda: Policy(race.snapshot().network, spaces, config, race.steps), device, 1, disk_bytes)
-    loop = _build_loop(config, source, agent, build_groups(config, source, cores))
+    loop = _build_loop(config, source, agent, build_groups(config, source, cores), is_capturable(config))
     threads = machine.torch_threads(cores, device, agent.network)
     return Trainer(loop, lambda: Policy(agent.network, spaces, config, loop.steps), device, threads, disk_bytes)
 
@@ -76,7 +85,12 @@ def _require_memory(config: RolloutConfig, spaces: Spaces, agent: RolloutAgent) 
 
 
 def _build_loop(
-    config: RolloutConfig, source: EnvSource, agent: RolloutAgent, groups: list[ResumableEnvs], stream: int = 0
+    config: RolloutConfig,
+    source: EnvSource,
+    agent: RolloutAgent,
+    groups: list[ResumableEnvs],
+    capturable: bool,
+    stream: int = 0,
 ) -> RolloutLoop:
     settings = config.rollout
     rollout = Rollout(
@@ -96,14 +110,16 @@ def _build_loop(
         epochs=settings.epochs,
         minibatches=settings.minibatches,
         rng=generator(config.seed, Stream.ACTING, stream),
-        graphs=config.machine.graphs,
+        graphs=config.machine.graphs and capturable,
+        padded=capturable,
     )
 
 
 def _build_workers_loop(
-    config: A3CConfig, source: EnvSource, agent: RolloutAgent, worker: int, first_step: int
+    config: A3CConfig, source: EnvSource, capturable: bool, agent: RolloutAgent, worker: int, first_step: int
 ) -> RolloutLoop:
     stream = first_step * MAX_ENVS + worker  # a resumed run does not play its first episodes again
+    seed_globals(generator(config.seed, Stream.GLOBALS, stream))
     envs = source.vector(len(np.array_split(range(config.num_envs), config.a3c.workers)[worker]))
     group = ResumableEnvs(envs, generator(config.seed, Stream.ENVIRONMENTS, stream), config.envs.reseed_steps)
-    return _build_loop(config, source, agent, [group], stream)
+    return _build_loop(config, source, agent, [group], capturable, stream)

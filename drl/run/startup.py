@@ -7,7 +7,9 @@ import torch
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
 from drl.core.formatting import format_number
+from drl.core.generators import load_global_state, seeded_globals
 from drl.core.records import State
+from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.planning import value_iteration
 from drl.run import machine
@@ -33,6 +35,7 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(seeded_globals(generator(config.seed, Stream.INITIALISATION, 2)))
         display = stack.enter_context(closing(ProgressDisplay(quiet, bar=not config.log.updates)))
         saved = None
         if continuing := folder.saved_config() is not None:
@@ -51,12 +54,16 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
         followed = Policy.from_tree(saved["followed"]) if saved and saved["followed"] else None
         trainer = build_trainer(config, source, cores, followed)
         loop = stack.enter_context(closing(trainer.loop))
+        stack.enter_context(seeded_globals(generator(config.seed, Stream.GLOBALS, record.steps), trainer.device))
         folder.require_disk(trainer.checkpoint_bytes)
         _announce(config, source, trainer.device, display)
+        for note in trainer.notes:
+            display.say(note)
         if best_value is not None:
             display.say(f"Planning gives the start a value of {format_number(best_value, digits=6, trim=True)}.")
         if saved:
             _restore(loop, saved, display)
+            load_global_state(saved.get("generators", {}), trainer.device)
 
         if not continuing:
             stack.enter_context(folder.locked())

@@ -39,3 +39,4 @@ class Trainer:
     torch_threads: int
     checkpoint_bytes: int  # a generous estimate
     followed: Policy | None = None  # by a prediction run
+    notes: tuple[str, ...] = ()  # for the user, as the run starts

@@ -8,7 +8,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from drl.core.errors import NumericalError, UserError
+from drl.core.generators import global_state, seeded_globals
+from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource
+from drl.nets.attributes import left_unchanged
 from drl.run import machine
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config
@@ -157,15 +160,13 @@ class Training:
         policy = self._checked_policy()
         # Beyond any seed that `drl eval` takes, so that its games are not those that chose the best policy.
         seed = 2**64 + self.config.seed
-        policy.network.eval()
-        try:
+        # A user's network or environment may draw random numbers or count its calls. Training must not notice.
+        with seeded_globals(generator(seed, Stream.GLOBALS), policy.device), left_unchanged(policy.network):
             result = self.evaluator.evaluate(
                 policy, settings.episodes, seed, settings.epsilon, settings.sample, stop.check
             )
             if settings.clip_steps:
                 self._log_clip(policy, seed)
-        finally:
-            policy.network.train()
         policy.score = record.score = result.mean
         record.evaluated_at, record.evaluation_steps = steps, sum(result.lengths)
         if self._best_score is None or result.mean >= self._best_score:
@@ -187,8 +188,9 @@ class Training:
     def _checked_policy(self) -> Policy:
         self._log()  # a NaN in the metrics is nearer to the source
         policy = self.trainer.policy()
-        for name, weights in policy.network.state_dict().items():
-            if not weights.isfinite().all():
+        for name, weights in policy.network.state_dict(keep_vars=True).items():
+            # A user's buffer may be infinite on purpose, as an attention mask is.
+            if (~weights.isfinite() if weights.requires_grad else weights.isnan()).any():
                 raise NumericalError(f"the network's {name} is not finite; try a new run with a lower learning rate")
         policy.score = self.record.score if self.record.evaluated_at == self._loop.steps else None
         return policy
@@ -214,6 +216,7 @@ class Training:
                 "followed": followed and followed.to_tree(),
                 "record": asdict(self.record),
                 "loop": self._loop.state_dict(),
+                "generators": global_state(self.trainer.device),
                 "monitor": self.monitor.state_dict(),
                 "events": self.events.state_dict(),
             }

@@ -32,10 +32,14 @@ def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:
     return adopted
 
 
+def part_names(settings: dict[str, Any]) -> list[str]:
+    names = [(settings.get(section[0], {}) if section else settings).get(key, "") for *section, key in _SETTINGS]
+    return [name for name in names if PART_NAME.fullmatch(name)]
+
+
 def named_parts(settings: dict[str, Any]) -> list[str]:
     """Those that come from a module, and were not passed as objects."""
-    names = [(settings.get(section[0], {}) if section else settings).get(key, "") for *section, key in _SETTINGS]
-    return [name for name in names if PART_NAME.fullmatch(name) and name not in given_parts]
+    return [name for name in part_names(settings) if name not in given_parts]
 
 
 def locate(name: str) -> Callable[..., Any]:
