@@ -13,6 +13,7 @@ from drl.run.config import Config
 from drl.run.evaluation import Evaluation, Evaluator
 from drl.run.folder import Run, RunFolder, default_path
 from drl.run.policy import Policy
+from drl.run.progress import ProgressDisplay
 from drl.run.request import Request, saved_source
 from drl.run.sections import Eval
 from drl.run.settings import Settings, from_assignments, merge, read_count, validate
@@ -79,14 +80,20 @@ def evaluate(
     epsilon: float | None = None,
     sample: bool | None = None,
     imports: Collection[str] = (),
+    quiet: bool = True,
 ) -> Evaluation:
-    """Plays whole episodes. `env`, `epsilon` and `sample` default to those of the policy's own evaluations."""
+    """Plays whole episodes. `env`, `epsilon` and `sample` default to those of the policy's own evaluations.
+
+    With `quiet=False`, a long evaluation shows its progress on stderr.
+    """
     policy = policy if isinstance(policy, Policy) else load(policy, imports=imports)
     settings = evaluation_settings(policy, episodes=episodes, epsilon=epsilon, sample=sample)
     seed = read_count("seed", seed)
     source = saved_source(policy.config, env, imports)
-    with closing(Evaluator(source, machine.usable_cores())) as evaluator:
-        return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon, settings.sample)
+    with closing(Evaluator(source, machine.usable_cores())) as evaluator, closing(ProgressDisplay(quiet)) as display:
+        return evaluator.evaluate(
+            policy, settings.episodes, seed, settings.epsilon, settings.sample, progress=display.show_evaluation
+        )
 
 
 def evaluation_settings(policy: Policy, **changes: Any) -> Eval:

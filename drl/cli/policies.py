@@ -32,7 +32,7 @@ def evaluate(
     """Score a saved policy."""
     with redirect_stdout(sys.stderr):  # environments may print
         loaded = drl.load(policy, device or "cpu", imports=imports or ())
-        result = drl.evaluate(loaded, env, episodes=episodes, seed=seed, imports=imports or ())
+        result = drl.evaluate(loaded, env, episodes=episodes, seed=seed, imports=imports or (), quiet=False)
     print(json.dumps(result.to_json()) if as_json else f"Score: {result}")
 
 

@@ -29,6 +29,11 @@ def playable_games() -> dict[str, str]:
     return {spec.kwargs["game"]: spec.name for spec in gym.registry.values() if spec.namespace == "ALE"}
 
 
+def emulator_seed(env_rng: np.random.Generator) -> int:
+    """What `AtariEnv` seeds its emulator with, given its `np_random`."""
+    return int(env_rng.integers(ENV_SEED_LIMIT))
+
+
 def _screen_size(game: str) -> tuple[int, int]:
     """Most are 210×160, and some are taller."""
     emulator = ALEInterface()
@@ -160,7 +165,7 @@ class AtariEnv(gym.Env[Array, int]):
         if seed is None and latest is not None and latest.last[0]:
             step = self._step_all(0)  # the emulator's own restart, which is far quicker than seeding it
         else:
-            step = self._step_all(0, self.np_random.integers(ENV_SEED_LIMIT, size=1))
+            step = self._step_all(0, np.array([emulator_seed(self.np_random)]))
         return step.observation[0, 0], {}
 
     def step(self, action: int) -> tuple[Array, float, bool, bool, dict[str, Any]]:

@@ -12,8 +12,14 @@ from drl.envs.gym import Env
 from drl.envs.source import EnvSource, shortened
 from drl.envs.vector import VectorEnv
 
+# These wait for FIRE, and were seen to stand still for over 16,000 steps of waiting. A still picture alone proves
+# nothing: Hangman ends by itself after 4,091 still steps, and Haunted House moves on after 1,279.
+_GAMES_THAT_WAIT = ("beam_rider", "bowling", "breakout", "double_dunk", "video_pinball")
+
 
 class AtariSource(EnvSource):
+    has_emulators = True
+
     def __init__(self, game: str, protocol: atari.Protocol, options: dict[str, Any], limit: int | None) -> None:
         self.options = dict(options)
         full_action_space = options.pop("full_action_space", False)
@@ -27,6 +33,7 @@ class AtariSource(EnvSource):
         self.protocol, self.stack = protocol, atari.STACK
         self.max_episode_steps = limit or atari.MAX_EPISODE_STEPS
         self.frames_per_second = atari.AtariEnv.metadata["render_fps"]
+        self.waits_for_player = game in _GAMES_THAT_WAIT
         self._game = game
         self._render_mode: str | None = None
         self._options: dict[str, Any] = {

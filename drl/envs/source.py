@@ -26,6 +26,8 @@ class EnvSource(ABC):
     suggested_gamma: float | None = None
     suggested_steps: int | None = None
     protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
+    has_emulators = False  # whether `vector` is far quicker than single environments
+    waits_for_player = False  # whether a picture that stands still is known to stay so, while the action is held
     maze: Maze | None = None
     stack = 1  # frames in an observation
     frames_per_second: float  # of a video with one frame for each step

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,11 @@ import numpy as np
 
 from drl.core.errors import UserError
 from drl.core.formatting import format_number
-from drl.core.records import Array
-from drl.core.seeds import ENV_SEED_LIMIT, Stream, generator
+from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
-from drl.envs.gym import Env, finite_reward, require_finite, require_separate
-from drl.ops.masks import epsilon_greedy
+from drl.envs.gym import Env, require_finite
 from drl.run import machine
+from drl.run.playing import EmulatorSlots, GymSlots, Playing, Slots
 from drl.run.policy import Policy
 
 _PARALLEL_EPISODES = 16
@@ -28,6 +27,7 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     capped: int  # episodes that were cut at the step limit
+    skipped_steps: int = 0  # of `lengths`: those in which an Atari game only waited, and was not emulated
 
     @property
     def mean(self) -> float:
@@ -61,7 +61,7 @@ class Evaluator:
 
     def __init__(self, source: EnvSource, cores: int, parallel: int = _PARALLEL_EPISODES) -> None:
         self._source, self._cores, self._parallel = source, cores, parallel
-        self._envs: list[Env] = []  # kept between evaluations, since emulators are slow to build
+        self._emulators: dict[int, EmulatorSlots] = {}  # by their number; kept, since they are slow to build
 
     def evaluate(
         self,
@@ -71,76 +71,59 @@ class Evaluator:
         epsilon: float,
         sample: bool = False,
         check_in: Callable[[], None] = lambda: None,
-        watch: Callable[["Playing"], None] | None = None,
+        watch: Callable[[Playing, Env], None] | None = None,
+        progress: Callable[[int, int, int], None] | None = None,
     ) -> Evaluation:
         """`check_in` is called at every step, and may raise to abandon the evaluation.
 
-        `watch` sees each episode whenever it has chosen an action, and at its end.
+        `watch` sees each episode and its environment whenever it has chosen an action, and at its end.
+        `progress` is told the episodes that are over, their total, and the steps that have been played.
         """
         source = self._source
         policy.require_fit(source)
         require_playable(epsilon, source.spaces)
         epsilon = 1.0 if policy.is_random else epsilon
-        while len(self._envs) < min(episodes, self._parallel):
-            self._envs.append(source.single())
-        require_separate(self._envs)
-
-        threads = machine.torch_threads(self._cores, policy.device, policy.network)
-        idle, played = list(self._envs), list[Playing]()
+        skip_waits = source.waits_for_player and not sample  # a policy that samples may end the wait at any step
+        count, threads = (
+            min(episodes, self._parallel),
+            machine.torch_threads(self._cores, policy.device, policy.network),
+        )
+        idle, steps = list(range(count)), 0
+        played: list[Playing] = []
         playing: list[Playing] = []
-        with ThreadPoolExecutor(self._cores) as pool, machine.torch_settings(threads, tf32=False):
-            # Emulators release the GIL. Other environments would only contend for it.
-            for_each = pool.map if source.protocol else map
+        with ExitStack() as stack:
+            stack.enter_context(machine.torch_settings(threads, tf32=False))
+            slots: Slots
+            if source.has_emulators and not watch:
+                if count not in self._emulators:
+                    self._emulators[count] = EmulatorSlots(source, count, self._cores)
+                slots = self._emulators[count]
+            else:  # new ones each time: what an environment keeps across resets must not tie a score to earlier ones
+                slots = singles = stack.enter_context(closing(GymSlots(source, count, policy.spaces)))
             while playing or len(played) < episodes:
                 check_in()
+                if progress:
+                    progress(len(played) - len(playing), episodes, steps)
+                steps += len(playing)
                 while idle and len(played) < episodes:
                     rng = generator(seed, Stream.EVALUATION, len(played))
-                    played.append(Playing(idle.pop(), policy, rng, epsilon))
+                    played.append(Playing(idle.pop(), rng, epsilon, source.max_episode_steps, skip_waits))
                     playing.append(played[-1])
-                list(for_each(Playing.advance, playing))
-                idle += [episode.env for episode in playing if episode.over]
+                slots.advance(playing)
+                idle += [episode.slot for episode in playing if episode.over]
                 advanced, playing = playing, [episode for episode in playing if not episode.over]
                 _choose_actions(policy, playing, sample)
                 if watch:
                     for episode in advanced:
-                        watch(episode)
+                        watch(episode, singles.envs[episode.slot])
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
-        return Evaluation(source.name, source.protocol, returns, lengths, sum(episode.capped for episode in played))
+        capped, skipped = sum(episode.capped for episode in played), sum(episode.skipped_steps for episode in played)
+        return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped)
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-
-class Playing:
-    """One episode, under way or over."""
-
-    def __init__(self, env: Env, policy: Policy, rng: np.random.Generator, epsilon: float) -> None:
-        self.env, self._spaces, self.rng, self._epsilon = env, policy.spaces, rng, epsilon
-        self.score, self.length = 0.0, 0
-        self.over = self.capped = False
-        self.chosen: Array | None = None  # a batch of one action
-        self.observation: Array = np.empty(0)
-        self.mask: Array = np.empty(0)
-
-    def advance(self) -> None:
-        """Starts the episode, or takes its next step."""
-        if self.chosen is None:
-            observation, info = self.env.reset(seed=int(self.rng.integers(ENV_SEED_LIMIT)))
-        else:
-            action = self.chosen
-            if self._epsilon:
-                action = epsilon_greedy(action, self.mask[None], self._epsilon, self.rng)
-            observation, reward, terminated, truncated, info = self.env.step(self._spaces.actions.for_env(action)[0])
-            self.score += finite_reward(reward)
-            self.length += 1
-            self.over, self.capped = bool(terminated or truncated), bool(truncated and not terminated)
-        if self.over:
-            self.observation = self.mask = np.empty(0)  # a million finished episodes must not keep their frames
-        else:
-            self.observation = self._spaces.encode(observation)
-            self.mask = self._spaces.read_mask(info.get("action_mask"))
+        for emulators in self._emulators.values():
+            emulators.close()
 
 
 def _choose_actions(policy: Policy, playing: list[Playing], sample: bool) -> None:

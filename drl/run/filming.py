@@ -10,7 +10,9 @@ from drl.core.errors import UserError
 from drl.core.formatting import format_number
 from drl.core.records import Array
 from drl.envs import EnvSource
-from drl.run.evaluation import Evaluation, Evaluator, Playing
+from drl.envs.gym import Env
+from drl.run.evaluation import Evaluation, Evaluator
+from drl.run.playing import Playing
 from drl.run.policy import Policy
 from drl.run.sections import Eval
 from drl.run.video import video_file
@@ -21,11 +23,11 @@ _BACKGROUND, _TEXT, _BAR, _CHOSEN_BAR = "#15181d", "#e8e8e8", "#3a4656", "#2f7dd
 
 
 def film(policy: Policy, source: EnvSource, path: Path, settings: Eval, seed: int, overlay: bool = False) -> Evaluation:
-    """`source` is one that renders. Each step gives a frame, and so does each episode's end."""
+    """`source` is one that renders. Each step that is played gives a frame, and so does each episode's end."""
     panel = _Panel(policy, source) if overlay else None
 
-    def shoot(episode: Playing) -> None:
-        frame = np.asarray(episode.env.render())
+    def shoot(episode: Playing, env: Env) -> None:
+        frame = np.asarray(env.render())
         if frame.ndim != 3 or frame.dtype.kind not in "iu":
             raise UserError(f"{source.name} says that it renders, but its render() gave no RGB image of bytes.")
         if (zoom := -(-_SMALLEST_SIDE // min(frame.shape[:2]))) > 1:

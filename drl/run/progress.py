@@ -10,12 +10,13 @@ from rich.progress import BarColumn, Progress, TextColumn
 from drl.core.formatting import format_number
 
 _LINE_SECONDS = 10
+_REDRAW_SECONDS = 0.5
 
 
 class ProgressDisplay:
     def __init__(self, quiet: bool = False, bar: bool = True) -> None:
         self._quiet = quiet
-        self._last_line = time.monotonic()
+        self._last_line = self._last_drawn = time.monotonic()
         self._bar: Progress | None = None
         if bar and not quiet and sys.stderr.isatty():
             columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
@@ -33,8 +34,17 @@ class ProgressDisplay:
         left = timedelta(seconds=round(max(0, total - steps) / steps_per_second)) if steps_per_second else "?"
         scored = "-" if score is None else format_number(score, decimals=1)
         line = f"{steps:,}/{total:,} steps  score {scored}  {steps_per_second:,.0f} steps/s  {left} left"
+        self._draw(steps, total, line)
+
+    def show_evaluation(self, episodes: int, total: int, steps: int) -> None:
+        """Cheap enough to call at every step."""
+        if time.monotonic() - self._last_drawn >= _REDRAW_SECONDS:
+            self._draw(episodes, total, f"Evaluating: {episodes:,}/{total:,} episodes over, {steps:,} steps played")
+
+    def _draw(self, done: int, total: int, line: str) -> None:
+        self._last_drawn = time.monotonic()
         if self._bar:
-            self._bar.update(self._task, completed=steps, total=total, description=line)
+            self._bar.update(self._task, completed=done, total=total, description=line)
             self._bar.start()
             self._bar.refresh()
         elif time.monotonic() - self._last_line >= _LINE_SECONDS:

@@ -1,0 +1,131 @@
+"""The episodes of an evaluation, and the environments that they are played in."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from drl.core.records import Array
+from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs import EnvSource, Spaces
+from drl.envs.atari import emulator_seed
+from drl.envs.gym import finite_reward, require_separate
+from drl.envs.vector import NO_SEED
+from drl.memory import FrameStack
+from drl.ops.masks import epsilon_greedy
+from drl.run.waiting import WaitDetector, skip_greedy_cycles
+
+
+class Playing:
+    """One episode, under way or over. All its randomness comes from `rng`."""
+
+    def __init__(self, slot: int, rng: np.random.Generator, epsilon: float, limit: int, skip_waits: bool) -> None:
+        self.slot, self.rng, self._epsilon, self._limit = slot, rng, epsilon, limit
+        self.seed = int(rng.integers(ENV_SEED_LIMIT))
+        self.score, self.length, self.skipped_steps = 0.0, 0, 0
+        self.over = self.capped = False
+        self.chosen: Array | None = None  # the policy's choice, as a batch of one action; None before the reset
+        self.observation: Array = np.empty(0)
+        self.mask: Array = np.empty(0)
+        self._waits = WaitDetector() if skip_waits else None
+
+    def action(self) -> Array:
+        """The chosen action, or with probability epsilon a random one."""
+        assert self.chosen is not None
+        self._taken = self.chosen
+        if self._epsilon:
+            self._taken = epsilon_greedy(self.chosen, self.mask[None], self._epsilon, self.rng)
+        return self._taken
+
+    def record(self, reward: float, terminated: bool, truncated: bool) -> None:
+        self.score, self.length, self._reward = self.score + reward, self.length + 1, reward
+        # An emulator has not counted the steps that were skipped, so it would play on past the limit.
+        self.over = bool(terminated or truncated or self.length >= self._limit)
+        self.capped = self.over and not terminated
+        if self.over:  # a million finished episodes must not keep their frames
+            self.observation, self.mask, self._waits = np.empty(0), np.empty(0), None
+
+    def see(self, observation: Array, mask: Array) -> None:
+        self.observation, self.mask = observation, mask
+        if self._waits and self.length and self._waits.is_waiting(self._taken.item(), self._reward, observation):
+            skipped = skip_greedy_cycles(self.rng, self._epsilon, self._limit - self.length)
+            self.length, self.skipped_steps = self.length + skipped, self.skipped_steps + skipped
+
+
+class Slots(Protocol):
+    """Environments in which episodes are played side by side, one in each."""
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        """Starts each episode, or takes its next step."""
+
+    def close(self) -> None: ...
+
+
+class GymSlots:
+    def __init__(self, source: EnvSource, count: int, spaces: Spaces) -> None:
+        self.envs, self._spaces = [source.single() for _ in range(count)], spaces
+        require_separate(self.envs)
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        spaces = self._spaces
+        for episode in episodes:
+            env = self.envs[episode.slot]
+            if episode.chosen is None:
+                observation, info = env.reset(seed=episode.seed)
+            else:
+                observation, reward, terminated, truncated, info = env.step(spaces.actions.for_env(episode.action())[0])
+                episode.record(finite_reward(reward), terminated, truncated)
+            if not episode.over:
+                episode.see(spaces.encode(observation), spaces.read_mask(info.get("action_mask")))
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class EmulatorSlots:
+    """Vector environments with an emulator for each core: a single one, if there are cores enough.
+
+    ALE steps all the emulators of a vector environment or none. In a larger one, the games that are over would
+    take cores from the last long game.
+    """
+
+    def __init__(self, source: EnvSource, count: int, cores: int) -> None:
+        self._shares = [slice(start, min(start + cores, count)) for start in range(0, count, cores)]
+        self._groups = [source.vector(share.stop - share.start, threads=cores) for share in self._shares]
+        frame_shape, dtype = self._groups[0].frame_shape, source.spaces.dtype
+        self._frames = np.zeros((count, *frame_shape), dtype)
+        self._stack = FrameStack(count, frame_shape, source.stack, dtype)
+        self._all_legal = source.spaces.read_mask(None)
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        count = len(self._frames)
+        actions, seeds, rewards = np.zeros(count, np.int64), np.full(count, NO_SEED), np.zeros(count)
+        in_use, terminated, truncated = np.zeros((3, count), bool)
+        for episode in episodes:
+            in_use[episode.slot] = True
+            if episode.chosen is None:
+                seeds[episode.slot] = emulator_seed(np.random.default_rng(episode.seed))
+            else:
+                actions[episode.slot] = episode.action().item()
+
+        first = seeds != NO_SEED
+        running = [(envs, share) for envs, share in zip(self._groups, self._shares, strict=True) if any(in_use[share])]
+        for envs, share in running:
+            envs.send(actions[share], seeds[share] if any(first[share]) else None)
+        for envs, share in running:
+            step = envs.recv()
+            self._frames[share], rewards[share] = step.observation, step.reward
+            terminated[share], truncated[share] = step.terminated, step.truncated
+
+        stacks = self._stack.push(torch.from_numpy(self._frames), torch.from_numpy(first)).numpy()
+        for episode in episodes:
+            if not first[slot := episode.slot]:
+                episode.record(rewards[slot].item(), terminated[slot], truncated[slot])
+            if not episode.over:
+                episode.see(stacks[slot], self._all_legal)
+
+    def close(self) -> None:
+        for envs in self._groups:
+            envs.close()
