@@ -150,7 +150,7 @@ class Training:
             return
         score = self._evaluate(stop)
         record.goal_reached = min(recent, score) if score >= goal else None
-        record.goal_checked_at = self._loop.steps + record.evaluation_steps  # a miss is not retried at once
+        record.goal_checked_at = record.rested_at  # a miss is not retried until training has made up for it
 
     def _evaluate(self, stop: StopRequest) -> float:
         steps, settings, record = self._loop.steps, self.config.eval, self.record
@@ -163,12 +163,18 @@ class Training:
         # A user's network or environment may draw random numbers or count its calls. Training must not notice.
         with seeded_globals(generator(seed, Stream.GLOBALS), policy.device), left_unchanged(policy.network):
             result = self.evaluator.evaluate(
-                policy, settings.episodes, seed, settings.epsilon, settings.sample, stop.check
+                policy,
+                settings.episodes,
+                seed,
+                settings.epsilon,
+                settings.sample,
+                stop.check,
+                progress=self.display.show_evaluation,
             )
             if settings.clip_steps:
                 self._log_clip(policy, seed)
         policy.score = record.score = result.mean
-        record.evaluated_at, record.evaluation_steps = steps, sum(result.lengths)
+        record.evaluated_at, record.evaluation_steps = steps, sum(result.lengths) - result.skipped_steps
         if self._best_score is None or result.mean >= self._best_score:
             self._best_score = result.mean
             policy.save(self.folder.best)
