@@ -11,6 +11,9 @@ Array: TypeAlias = NDArray[Any]
 # What `state_dict` returns: nested dicts whose leaves are tensors, arrays, blocks or JSON values.
 State: TypeAlias = dict[str, Any]
 
+# Is told how many steps of some work are done, and how many there are in all.
+Progress: TypeAlias = Callable[[int, int], None]
+
 Column = TypeVar("Column")
 
 

@@ -1,6 +1,7 @@
 """Saving environments that have no snapshots: remember each one's seed and the actions since, and replay them."""
 
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -8,19 +9,27 @@ from drl.core.records import Array, State, TimeStep, any_true
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs.vector import NO_SEED, VectorEnv
 
+_ZERO_IN_A_FIRST_ROW = ("reward", "terminated", "truncated", "life_lost", "score", "length")
+
 
 class ResumableEnvs:
     """Seeds a batch of environments and keeps its journal. Call `recv` first: the reset is already sent.
 
     An environment gets a fresh seed at the first end of an episode after `reseed_steps` steps of its own.
     That bounds the journal, and so the time to resume, however long the run.
+
+    Seeding an emulator stalls its batch, and seeding several on their threads takes no longer. So environments that
+    are due wait for each other, until they have lost `wait_steps` steps between them. All rows of a waiting
+    environment are marked `first`, so none is counted or learned from.
     """
 
-    def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0) -> None:
+    def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0, wait_steps: int = 0) -> None:
         self.envs = envs
         self.diverged = 0  # environments that did not come back to their saved state, and were restarted
         self._rng = rng
-        self._reseed_steps = reseed_steps
+        self._reseed_steps, self._wait_steps = reseed_steps, wait_steps
+        self._waiting = np.zeros(envs.num_envs, bool)
+        self._steps_waited = 0  # by all that are waiting now
         self._journal: list[Array] = []  # the actions of the latest sends
         self._sends = 0
         self._seeds = np.zeros(envs.num_envs, np.int64)
@@ -31,16 +40,24 @@ class ResumableEnvs:
     def steps_under_way(self) -> int:
         """How many of the rows that `recv` will give are real steps, not openings of episodes."""
         assert self.envs.restarting is not None
-        return self.envs.num_envs - int(np.count_nonzero(self.envs.restarting))
+        first = self.envs.restarting | self._waiting if self._steps_waited else self.envs.restarting
+        return self.envs.num_envs - int(np.count_nonzero(first))
 
     def recv(self) -> TimeStep:
-        return self.envs.recv()
+        step = self.envs.recv()
+        if not self._steps_waited:
+            return step
+        blanked = {name: getattr(step, name) * ~self._waiting for name in _ZERO_IN_A_FIRST_ROW}
+        return step._replace(first=step.first | self._waiting, **blanked)
 
     def send(self, actions: Array) -> None:
         assert self.envs.latest is not None
         reseeding = self.envs.latest.last
-        if any_true(reseeding):
-            reseeding &= self._sends - self._seeded_at > self._reseed_steps
+        if self._steps_waited or any_true(reseeding):
+            reseeding = self._waiting | reseeding & (self._sends - self._seeded_at > self._reseed_steps)
+            self._steps_waited += int(np.count_nonzero(reseeding))
+            if self._steps_waited <= self._wait_steps and not reseeding.all():
+                self._waiting, reseeding = reseeding, np.zeros_like(reseeding)
         self._send(actions, reseeding)
 
     def _send(self, actions: Array, reseeding: Array) -> None:
@@ -55,6 +72,8 @@ class ResumableEnvs:
     def _reseed(self, which: Array) -> None:
         self._seeds[which] = self._rng.integers(ENV_SEED_LIMIT, size=np.count_nonzero(which))
         self._seeded_at[which] = self._sends
+        self._waiting[which] = False
+        self._steps_waited *= any_true(self._waiting)
         del self._journal[: int(self._seeded_at.min()) - self._sends - 1]
 
     def state_dict(self) -> State:
@@ -65,14 +84,22 @@ class ResumableEnvs:
             "sends": self._sends,
             "seeds": self._seeds.copy(),
             "seeded_at": self._seeded_at.copy(),
+            "waiting": self._waiting.copy(),
+            "steps_waited": self._steps_waited,
             "fingerprints": self._fingerprints(),
         }
 
     def load_state_dict(self, state: State) -> None:
+        for _ in self.catch_up(state):
+            pass
+
+    def catch_up(self, state: State) -> Iterator[None]:
+        """Loads a state, and pauses after each step of its journal, while the emulators run."""
         self._rng.bit_generator.state = state["rng"]
         self._journal = list(state["journal"].astype(self.envs.spaces.actions.dtype))
         self._sends = state["sends"]
         self._seeds, self._seeded_at = state["seeds"].copy(), state["seeded_at"].copy()
+        self._waiting[:], self._steps_waited = state.get("waiting", False), state.get("steps_waited", 0)
 
         # The batch moves in step, so an environment with a short journal plays idly until its seed is due.
         everyone = np.arange(self.envs.num_envs)
@@ -87,6 +114,7 @@ class ResumableEnvs:
             if not self.envs.spaces.continuous:
                 actions = np.where(seeded | mask[everyone, actions], actions, mask.argmax(1))
             self.envs.send(actions, np.where(seeded, self._seeds, NO_SEED))
+            yield
 
     def _fingerprints(self) -> Array:
         """A checksum for each environment, of what it last showed."""

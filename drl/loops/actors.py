@@ -1,12 +1,13 @@
 """What the replay and rollout loops share: groups of environments, each with its frames stacked on the device."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import numpy as np
 from torch import Tensor
 
 from drl.core.capture import Capturer
-from drl.core.records import Episode, State, TimeStep
+from drl.core.records import Episode, Progress, State, TimeStep
 from drl.envs import ResumableEnvs
 from drl.memory import FrameStack
 
@@ -42,10 +43,15 @@ class Actors(list[Actor]):
             "groups": {str(i): actor.group.state_dict() for i, actor in enumerate(self)},
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
+        """The groups replay their journals in turn, so that the emulators of all of them run at once."""
         for i, actor in enumerate(self):
             actor.stack.load_state_dict(state["stacks"][str(i)])
-            actor.group.load_state_dict(state["groups"][str(i)])
+        replays = [actor.group.catch_up(state["groups"][str(i)]) for i, actor in enumerate(self)]
+        longest = max(len(group["journal"]) for group in state["groups"].values())
+        for done, _ in enumerate(zip_longest(*replays), 1):
+            if progress:
+                progress(done, longest)
 
 
 def ended_episodes(step: TimeStep, steps_before: int) -> list[Episode]:

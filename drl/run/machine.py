@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,21 @@ import torch
 
 from drl.core.errors import UserError
 from drl.envs import Spaces
+from drl.run.device_trial import passes_trial
 
 # On a CPU, a batch of a few dozen images cannot keep more than this busy.
 _MOST_TORCH_THREADS = 8
 _LARGEST_KEPT_BLOCK_BYTES = 31 * 2**20
-_CARD_RESERVE_BYTES = 1_500_000_000  # for the network, its activations and the graphs' pools
+_GPU_RESERVE_BYTES = 1_500_000_000  # for the network, its activations and the graphs' pools
 _DEVICES = ("cuda", "mps", "cpu")  # fastest first
+_OUT_OF_MEMORY_SIGNS = (
+    "DefaultCPUAllocator",
+    "CUDA error: out of memory",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS, and cuDNN 8
+    "_ALLOCATION_FAILED",  # cuDNN 9
+    "MPS backend out of memory",
+    "Invalid buffer size",  # more than Metal allows in one piece
+)
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -30,7 +39,7 @@ def has_device(name: str) -> bool:
 def choose_device(requested: Any, spaces: Spaces) -> torch.device:
     """`auto` takes a GPU for images only. Launching a kernel takes longer than a small network's arithmetic."""
     if requested == "auto":
-        return torch.device(next(filter(has_device, _DEVICES)) if spaces.kind == "image" else "cpu")
+        return fastest_device() if spaces.kind == "image" else torch.device("cpu")
     if requested not in _DEVICES:
         raise UserError(f"device cannot be {requested!r}: it should be auto, cpu, cuda or mps.")
     if not has_device(requested):
@@ -38,10 +47,16 @@ def choose_device(requested: Any, spaces: Spaces) -> torch.device:
     return torch.device(requested)
 
 
+def fastest_device() -> torch.device:
+    """PyTorch's support for Apple's GPUs varies with the version of macOS, so one has to pass a trial first."""
+    usable = (name for name in _DEVICES if has_device(name) and (name != "mps" or passes_trial(name)))
+    return torch.device(next(usable))
+
+
 def uses_bfloat16(precision: str, device: torch.device, convolves: bool) -> bool:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bfloat16" and device.type == "cuda" and not native:
-        raise UserError("This card has no bfloat16 arithmetic. Use machine.precision=auto.")
+        raise UserError("This GPU has no bfloat16 arithmetic. Use machine.precision=auto.")
     return convolves and (precision == "bfloat16" or (precision == "auto" and native))
 
 
@@ -70,7 +85,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return free_host_bytes()
     torch.cuda.empty_cache()  # what an earlier run in this process left cached is free too
-    return torch.cuda.mem_get_info()[0] - _CARD_RESERVE_BYTES
+    return torch.cuda.mem_get_info()[0] - _GPU_RESERVE_BYTES
 
 
 def require_memory(part: str, needed: int, free: int, setting: str) -> None:
@@ -82,8 +97,10 @@ def require_memory(part: str, needed: int, free: int, setting: str) -> None:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, PyTorch has no type for it."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    """PyTorch has a type for it only in its own CUDA allocator."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
+    )
 
 
 def _control_groups(file: str) -> list[Path]:
@@ -97,19 +114,39 @@ def _control_groups(file: str) -> list[Path]:
 
 @contextmanager
 def torch_settings(threads: int, tf32: bool) -> Iterator[None]:
-    """Repeatable kernels on so many threads. The caller's own settings come back afterwards."""
+    """Repeatable kernels on so many threads. The caller's own settings come back afterwards.
+
+    With `tf32`, convolutions keep PyTorch's setting, which is TF32 unless the caller has changed it.
+    """
     cudnn: Any = torch.backends.cudnn
-    previous = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision
-    cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision = False, True, "tf32" if tf32 else "ieee"
+    previous = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
+    cudnn.benchmark, cudnn.deterministic = False, True
     torch.set_num_threads(threads)
     # Freeing one large block teaches glibc to keep blocks of that size. Otherwise it may hand each update's
     # activations back to the system, and fault them in again page by page.
     torch.empty(_LARGEST_KEPT_BLOCK_BYTES, dtype=torch.uint8)
     try:
-        yield
+        with nullcontext() if tf32 else _without_tf32():
+            yield
     finally:
         torch.set_num_threads(previous[0])
-        cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision = previous[1:]
+        cudnn.benchmark, cudnn.deterministic = previous[1:]
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default the convolutions' setting follows its parent's, and once it is written no value brings that back.
+
+    So the parent is set first, which is enough unless the caller has written the convolutions' own.
+    """
+    cudnn: Any = torch.backends.cudnn
+    with ExitStack() as undo:
+        for level in (cudnn, cudnn.conv):
+            if (previous := level.fp32_precision) != "ieee":
+                inherited = level is cudnn and previous == torch.backends.fp32_precision  # type: ignore[attr-defined]
+                undo.callback(setattr, level, "fp32_precision", "none" if inherited else previous)
+                level.fp32_precision = "ieee"
+        yield
 
 
 def describe(device: torch.device) -> dict[str, Any]:

@@ -1,0 +1,75 @@
+"""Environments that are reseeded together, and groups that replay their journals together."""
+
+from itertools import pairwise
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+from drl.core.capture import Capturer
+from drl.envs import GymVector, ResumableEnvs
+from drl.envs.vector import NO_SEED
+from drl.loops.actors import Actors
+
+
+class Logged(GymVector):
+    def __init__(self, log, count):
+        super().__init__([gym.make("CartPole-v1") for _ in range(count)])
+        self.log = log
+
+    def _send(self, actions, restarting, seeds):
+        self.log.append((self, 0 if seeds is None else np.count_nonzero(seeds != NO_SEED)))
+        super()._send(actions, restarting, seeds)
+
+
+def group(wait_steps, log=None, count=8):
+    return ResumableEnvs(Logged([] if log is None else log, count), np.random.default_rng(0), 30, wait_steps)
+
+
+def play(envs, turns, seed=0):
+    steps = []
+    for actions in np.random.default_rng(seed).integers(2, size=(turns, envs.envs.num_envs)):
+        under_way = envs.steps_under_way
+        steps.append(envs.recv())
+        assert under_way == np.count_nonzero(~steps[-1].first)
+        envs.send(actions)
+    return steps
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_waiting_makes_fewer_stalls_and_leaves_every_episode_whole(count):
+    stalls = []
+    for wait_steps in (0, 40):
+        steps = play(envs := group(wait_steps, log := [], count), 400)
+        stalls.append(sum(seeded > 0 for _, seeded in log))
+        assert len(envs.state_dict()["journal"]) < 150
+        for before, step in pairwise(steps):
+            assert not step.first[~before.first & ~before.last].any()  # no episode is cut
+            assert step.first[before.last].all()
+            assert (step.length == np.where(step.first, 0, before.length + 1)).all()
+            assert (step.score == step.length).all()
+            assert (step.reward == ~step.first).all()
+            assert not step.last[step.first].any()
+    assert stalls[1] == stalls[0] if count == 1 else stalls[1] < stalls[0] / 2
+
+
+@pytest.mark.parametrize("turns", range(38, 70, 6))
+def test_waiting_environments_resume_exactly(turns):
+    whole, resumed = group(40), group(40)
+    play(whole, turns)
+    resumed.load_state_dict(whole.state_dict())
+    np.testing.assert_equal(play(resumed, 40, seed=1), play(whole, 40, seed=1))
+
+
+def test_groups_replay_in_turn_and_report_progress():
+    def actors(log):
+        return Actors([group(0, log), group(0, log)], torch.argmax, Capturer(torch.device("cpu")))
+
+    saved, resumed, progress = actors([]), actors(log := []), []
+    for actor in saved:
+        play(actor.group, 20)
+    log.clear()
+    resumed.load_state_dict(saved.state_dict(), lambda done, total: progress.append((done, total)))
+    assert [envs for envs, _ in log] == [actor.group.envs for actor in resumed] * 21
+    assert progress == [(done, 21) for done in range(1, 22)]
