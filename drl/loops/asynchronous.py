@@ -38,6 +38,7 @@ class AsynchronousLoop:
 
     def __init__(self, agent: RolloutAgent, make_loop: LoopMaker, *, workers: int, total_steps: int) -> None:
         self.steps = self.updates = 0
+        self.in_environment = False
         self._shared, self._make_loop = agent, make_loop
         self._worker_count, self._total_steps = workers, total_steps
         self._workers: list[Worker] = []
@@ -58,9 +59,16 @@ class AsynchronousLoop:
                     worker.ask((self.steps, granted[worker]))
             episodes = []
             for worker in with_answers(self._workers, _PATIENCE_SECONDS):
-                episodes += self._count(worker.answer())
+                self.in_environment = True
+                report = worker.answer()  # or its error
+                self.in_environment = False
+                episodes += self._count(report)
                 del granted[worker]
             yield episodes
+
+    def abandon_turn(self) -> list[Episode]:
+        """The state is the shared weights and their optimiser, which no one worker's failure spoils."""
+        return []
 
     def _count(self, report: _Report) -> list[Episode]:
         episodes = [episode._replace(ended_at_step=self.steps + episode.ended_at_step) for episode in report.episodes]

@@ -48,6 +48,10 @@ class OnlineLoop:
     def updates(self) -> int:
         return self.agent.updates
 
+    @property
+    def in_environment(self) -> bool:
+        return any(player.waiting for player in self._players)
+
     def __iter__(self) -> Iterator[list[Episode]]:
         while self.steps < self._total_steps:
             turn, done = divmod(self.steps, TURN_STEPS)
@@ -55,6 +59,10 @@ class OnlineLoop:
             self.agent.step_size = self._step_size(turn * TURN_STEPS)
             first, self.steps = self.steps, min(self.steps - done + TURN_STEPS, self._total_steps)
             yield self._players[turn % len(self._players)].play(range(first + 1, self.steps + 1))
+
+    def abandon_turn(self) -> list[Episode]:
+        self.steps, episodes = next(player for player in self._players if player.waiting).go_back()
+        return episodes
 
     def take_metrics(self) -> dict[str, float]:
         return self.agent.take_metrics() | {"epsilon": self.agent.epsilon, "learning_rate": self.agent.step_size}
@@ -86,6 +94,9 @@ class _Player:
         self._known_masks: dict[bytes, tuple[int, ...]] = {}
         self._every_action = tuple(range(spaces.num_actions))
         self._seed, self._journal = 0, list[int]()
+        # While the environment is called: the step's number, the episodes that have ended, and the one under way.
+        self.waiting: tuple[int, list[Episode], Decision | None, float, int, Any] | None = None
+        self._rng_before_reset: Any = None
         self._abandon_episode()
 
     def _abandon_episode(self) -> None:
@@ -98,15 +109,19 @@ class _Player:
         step, first_action, legal_actions = self.env.step, self._spaces.first_action, self._legal_actions
         decide, learn, trail, journal = self._agent.decide, self._agent.learn, self._trail, self._journal
         decision, score, length = self._decision, self._score, self._length
-        episodes = []
+        observation, episodes = self._observation, list[Episode]()
         for number in step_numbers:
             if decision is None:
+                self.waiting = number, episodes, None, score, length, observation
                 observation, info = self._reset()
+                self.waiting = None
                 decision, score, length = decide(observation, legal_actions(info)), 0.0, 0
-            journal.append(action := decision[2])
-            observation, given, terminated, truncated, info = step(action + first_action)
+            self.waiting = number, episodes, decision, score, length, observation
+            observation, given, terminated, truncated, info = step(decision[2] + first_action)
             if not math.isfinite(reward := float(given)):
                 raise NumericalError(f"the environment gave a reward of {reward}")
+            self.waiting = None
+            journal.append(decision[2])
             score, length, last = score + reward, length + 1, terminated or truncated
             following = None if terminated else decide(observation, legal_actions(info, truncated))
             learn(trail, decision, reward, following, last)
@@ -119,9 +134,19 @@ class _Player:
     def _reset(self) -> tuple[Any, dict[str, Any]]:
         if 0 < len(self._journal) < _RESEED_STEPS:
             return self.env.reset()
-        self._seed = int(self._rng.integers(ENV_SEED_LIMIT))
+        self._rng_before_reset = self._rng.bit_generator.state
+        opening = self.env.reset(seed=(seed := int(self._rng.integers(ENV_SEED_LIMIT))))
+        self._seed, self._rng_before_reset = seed, None
         self._journal.clear()
-        return self.env.reset(seed=self._seed)
+        return opening
+
+    def go_back(self) -> tuple[int, list[Episode]]:
+        """To where it was before a call that the environment has not answered. Returns the steps taken by then."""
+        assert self.waiting is not None
+        number, episodes, self._decision, self._score, self._length, self._observation = self.waiting
+        if self._rng_before_reset is not None:
+            self._rng.bit_generator.state = self._rng_before_reset
+        return number - 1, episodes
 
     def _legal_actions(self, info: dict[str, Any], final: bool = False) -> tuple[int, ...]:
         mask = info.get("action_mask")
@@ -161,6 +186,9 @@ class _Player:
             self._observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
             ended, score = terminated or truncated, score + float(reward)
         else:
+            if ended and self._decision is not None:  # it was saved between a reset and the first step
+                (self._observation, _), score = self.env.reset(seed=None if self._journal else self._seed), 0.0
+                ended = False
             if (self._fingerprint(), score, ended) == (state["fingerprint"], self._score, self._decision is None):
                 return True
         self._abandon_episode()

@@ -59,6 +59,7 @@ class ReplayLoop:
         self._actors = Actors(groups, agent.act, self.capturer)
         self._learn = self.capturer(self._update_from)
         self._keywords: list[str] = []  # what the agent's update takes beside the transitions
+        self.in_environment = False
         self._unranked: dict[str, Array] = {}  # the latest burst's starts and, once they are read, its errors
 
     def __iter__(self) -> Iterator[list[Episode]]:
@@ -67,13 +68,16 @@ class ReplayLoop:
 
     def _take_turn(self, actor: Actor) -> list[Episode]:
         group, steps_before = actor.group, self.steps
+        self._turn_began = steps_before, self._turns, self._rng.bit_generator.state, self.replay.rng.bit_generator.state
         self.steps += group.steps_under_way
         self._turns += 1
         bursts = self._draw_bursts()
         burst = next(bursts, None)  # drawn while the emulators are still running
         acting_noise = self.agent.draw_for_acting(self._rng)
 
+        self.in_environment = True
         step = group.recv()
+        self.in_environment = False
         actor.see(step.observation, step.first, step.mask, *acting_noise)
         while burst is not None:  # queued behind acting, and not waited for
             self._run_burst(burst)
@@ -82,6 +86,10 @@ class ReplayLoop:
 
         self.replay.add(step, actor.stack.newest)
         return ended_episodes(step, steps_before)
+
+    def abandon_turn(self) -> list[Episode]:
+        self.steps, self._turns, self._rng.bit_generator.state, self.replay.rng.bit_generator.state = self._turn_began
+        return []
 
     def _draw_bursts(self) -> Iterator[Array]:
         """The updates that the step count calls for. No burst reaches across a sync of the target."""

@@ -40,6 +40,7 @@ class RolloutLoop:
     ) -> None:
         self.agent, self.rollout, self.learning_rate = agent, rollout, learning_rate
         self.steps = self.updates = 0
+        self.in_environment = False
         self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
         self._rng = rng
         self.capturer = Capturer(agent.device, graphs)
@@ -53,9 +54,10 @@ class RolloutLoop:
     def _take_turn(self) -> list[Episode]:
         rollout, episodes, waiting = self.rollout, [], []
         for actor in self._actors:
-            steps_before = self.steps
-            self.steps += actor.group.steps_under_way
+            steps_before, steps_after = self.steps, self.steps + actor.group.steps_under_way
+            self._awaited, self.in_environment = actor, True
             step = actor.group.recv()
+            self.steps, self.in_environment = steps_after, False
             actor.see(step.observation, step.first, step.mask)
             rollout.observe(actor.members, step, actor.stack.stacks)
             episodes += ended_episodes(step, steps_before)
@@ -76,6 +78,10 @@ class RolloutLoop:
             self._act(actor, outputs, mask)
         rollout.row += 1
         return episodes
+
+    def abandon_turn(self) -> list[Episode] | None:
+        """Once a group has been served, its environments are a step ahead of the rest."""
+        return [] if self._awaited is self._actors[0] else None
 
     def _act(self, actor: Actor, outputs: Array, mask: Array) -> None:
         actions = self.agent.choose(outputs, mask, self.steps, self._rng)

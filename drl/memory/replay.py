@@ -50,7 +50,7 @@ class Replay:
         self._ranked = range(0)  # the starts that have priorities, numbered as they were written
         self._num_envs, self._stack, self._n_step = num_envs, stack, n_step
         self._gamma, self._clip_rewards = gamma, clip_rewards
-        self._rng = rng or np.random.default_rng()
+        self.rng = rng or np.random.default_rng()
         self._ahead = np.arange(1, n_step + 1)[:, None] * num_envs
         self._behind = np.arange(stack - 1, -1, -1)
 
@@ -144,12 +144,12 @@ class Replay:
         newest = self.written - self._n_step * self._num_envs
         if self.priorities:
             self._rank(self.priorities, range(oldest, newest))
-            return oldest + (self.priorities.draw(count, self._rng) - oldest) % self.capacity
-        starts = self._rng.integers(oldest, newest, count)
+            return oldest + (self.priorities.draw(count, self.rng) - oldest) % self.capacity
+        starts = self.rng.integers(oldest, newest, count)
         for _ in range(_MAX_REDRAWS):  # at most every other row is final, so this soon ends
             if not any_true(final := self._is_final(starts)):
                 return starts
-            starts[final] = self._rng.integers(oldest, newest, np.count_nonzero(final))
+            starts[final] = self.rng.integers(oldest, newest, np.count_nonzero(final))
         raise ValueError("nothing to sample: nearly every row is marked as the first of an episode")
 
     def reprioritise(self, starts: Array, errors: Array) -> None:
@@ -183,14 +183,14 @@ class Replay:
             stop = min(start + self._rows_per_block, len(self))
             rows_added_since = 0 if start < cursor <= stop else (cursor - stop) % self.capacity
             blocks[str(start)] = Block(self.written - rows_added_since, partial(self._read, slice(start, stop)))
-        state = {"written": self.written, "rng": self._rng.bit_generator.state, "blocks": blocks}
+        state = {"written": self.written, "rng": self.rng.bit_generator.state, "blocks": blocks}
         if self.priorities:
             state |= {"priorities": self.priorities.state_dict(), "ranked": [self._ranked.start, self._ranked.stop]}
         return state
 
     def load_state_dict(self, state: State) -> None:
         self.written = state["written"]
-        self._rng.bit_generator.state = state["rng"]
+        self.rng.bit_generator.state = state["rng"]
         if self.priorities:
             self.priorities.load_state_dict(state["priorities"])
             self._ranked = range(*state["ranked"])

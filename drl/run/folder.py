@@ -163,6 +163,7 @@ class RunFolder:
                 raise ValueError("a result is not a number")
             scores = (run.score, summary["training_score"])
             reached_goal = all(score is not None and score >= config.goal.score for score in scores)
+            reached_goal &= summary.get("training_episodes", math.inf) >= config.goal.episodes
             return run if run.steps >= config.steps or reached_goal else None
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.summary} is damaged. Copy it again from its source.") from error

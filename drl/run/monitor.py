@@ -36,6 +36,11 @@ class Monitor:
     def recent_score(self) -> float | None:
         return statistics.fmean(self._recent_scores) if self._recent_scores else None
 
+    @property
+    def recent_episodes(self) -> int:
+        """How many `recent_score` is the mean of."""
+        return len(self._recent_scores)
+
     def add_episodes(self, episodes: list[Episode]) -> None:
         """Each gets a point, unless `log.episode_gap_steps` has several very short ones averaged into one."""
         gap, unwritten = self._config.log.episode_gap_steps, self._unwritten

@@ -184,6 +184,7 @@ class Goal(Section):
 
 class Checkpoint(Section):
     every_steps: Count
+    every_seconds: Level = 180.0
 
 
 class Log(Section):

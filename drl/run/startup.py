@@ -10,6 +10,7 @@ from drl.core.formatting import format_number
 from drl.core.generators import load_global_state, seeded_globals
 from drl.core.records import State
 from drl.core.seeds import Stream, generator
+from drl.core.streams import forgiving_output
 from drl.envs import EnvSource, Spaces
 from drl.planning import value_iteration
 from drl.run import machine
@@ -33,6 +34,7 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
     cores = min(config.machine.threads or machine.usable_cores(), machine.usable_cores())
     checkpoints = Checkpoints(folder.state, cores)
     with ExitStack() as stack:
+        stack.enter_context(forgiving_output())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(seeded_globals(generator(config.seed, Stream.INITIALISATION, 2)))

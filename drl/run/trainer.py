@@ -20,7 +20,17 @@ class Loop(Protocol):
     def diverged(self) -> int:
         """After loading: the environments that did not come back to their saved state."""
 
+    @property
+    def in_environment(self) -> bool:
+        """Whether it is waiting for an environment. That stays true if the environment raises."""
+
     def __iter__(self) -> Iterator[list[Episode]]: ...
+
+    def abandon_turn(self) -> list[Episode] | None:
+        """While `in_environment`: goes back to the last whole step, so that the state can be saved.
+
+        Returns the episodes that the turn had ended, or None if it cannot go back and only the weights are sound.
+        """
 
     def take_metrics(self) -> dict[str, float]: ...
 

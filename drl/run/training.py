@@ -18,10 +18,11 @@ from drl.run.config import Config
 from drl.run.evaluation import Evaluator
 from drl.run.events import EventLog
 from drl.run.folder import RunFolder, command_for
+from drl.run.forecast import Forecast
 from drl.run.monitor import Monitor
 from drl.run.policy import Policy
 from drl.run.progress import ProgressDisplay
-from drl.run.signals import StopRequest, StopRequested, deferred_signals
+from drl.run.signals import EnvironmentHung, StopRequest, StopRequested, deferred_signals
 from drl.run.trainer import Trainer
 
 # A policy that is stuck plays every episode to the limit. So evaluations wait until training has taken this many
@@ -83,42 +84,80 @@ class Training:
 
     def __post_init__(self) -> None:
         self._loop = self.trainer.loop
-        self._saved_at = self._loop.steps
+        self._saved_at, self._saved_time = self._loop.steps, time.monotonic()
+        self._lone_policy_at: int | None = None  # the step of a policy that was saved without the state
+        self._evaluating = self._salvaged = False
+        self._forecast = Forecast(self.config, self._loop.updates)
         self._best_score = Policy.load(self.folder.best).score if self.folder.best.exists() else None
         self._machine = machine.describe(self.trainer.device)
         self._began = time.perf_counter() - self.record.seconds
 
     def run(self) -> None:
-        with deferred_signals() as stop:
+        with deferred_signals(self._in_environment, self._give_up_waiting) as stop:
             if not self.checkpoints.file.exists():
                 self.events.text(0, "settings", self.config.to_toml())
                 self._save_state()  # so that a policy without a state always means that the state was removed
             try:
-                turns = iter(self._loop)
-                with suppress(StopRequested):
-                    while not self._attend(stop):
-                        self.monitor.add_episodes(next(turns))
-                self._save()
+                self._train(stop)
+            except EnvironmentHung:
+                self._give_up_waiting()
             except NumericalError as error:
+                if self._saved_at == 0:  # what led up to a NaN is suspect, so it replaces no checkpoint
+                    self._salvage()
                 raise NumericalError(f"Stopped at step {self._loop.steps:,}: {error}. {self._what_is_kept}") from None
-            except Exception as error:
-                if machine.is_out_of_memory(error):
+            except (Exception, SystemExit) as error:
+                self._salvage()
+                if isinstance(error, Exception) and machine.is_out_of_memory(error):
                     raise UserError(
                         f"Out of memory at step {self._loop.steps:,}. {self._what_is_kept} "
                         "Free some and run this again, or train with smaller batches."
                     ) from error
                 error.add_note(self._what_is_kept)
                 raise
-            if stop.signal is not None:
-                self.display.close()
-                self.display.say(
-                    f"Stopped and saved at step {self._loop.steps:,}. "
-                    f"Continue with: {command_for('resume', self.folder.path, self.config)}"
-                )
+
+    def _train(self, stop: StopRequest) -> None:
+        turns = iter(self._loop)
+        with suppress(StopRequested):
+            while not self._attend(stop):
+                self.monitor.add_episodes(next(turns))
+        self._evaluating = False
+        self._save()
+        if stop.signal is not None:
+            self._say_stopped(f"Stopped and saved at step {self._loop.steps:,}.")
+
+    def _in_environment(self) -> bool:
+        return not self._salvaged and (self._evaluating or self._loop.in_environment)
+
+    def _salvage(self) -> None:
+        """Saves what an environment's failure has left sound. A failure elsewhere may have cut an update short."""
+        if not self._in_environment():
+            return
+        self._salvaged = True
+        episodes = [] if self._evaluating else self._loop.abandon_turn()
+        if self._loop.steps == self._saved_at:
+            return
+        try:
+            if episodes is None:
+                self._checked_policy().save(self.folder.policy)
+                self._lone_policy_at = self._loop.steps
+            else:
+                self.monitor.add_episodes(episodes)
+                self._save()
+        except Exception as error:  # the environment's failure is the one to raise
+            self.display.say(f"Could not save: {error}")
+
+    def _give_up_waiting(self) -> None:
+        self._salvage()
+        self._say_stopped(f"The environment is not answering, so the run stops without it. {self._what_is_kept}")
+
+    def _say_stopped(self, reason: str) -> None:
+        self.display.close()
+        self.display.say(f"{reason} Continue with: {command_for('resume', self.folder.path, self.config)}")
 
     @property
     def _what_is_kept(self) -> str:
-        return f"The checkpoint of step {self._saved_at:,} is kept."
+        policy = "" if self._lone_policy_at is None else f", and the policy of step {self._lone_policy_at:,}"
+        return f"The checkpoint of step {self._saved_at:,} is kept{policy}."
 
     def _attend(self, stop: StopRequest) -> bool:
         """Does whatever has fallen due, and says whether the run is over. A resumed run redoes what was cut."""
@@ -127,6 +166,8 @@ class Training:
         if _due(config.log.every_steps, self.monitor.logged_at, steps) or self.monitor.overdue:
             self._log()
         periodic = _due(config.eval.every_steps, record.evaluated_at, steps) and steps >= record.rested_at
+        if steps >= config.steps and steps > self._saved_at:
+            self._save()  # the last evaluation may crash the whole process
         if periodic or steps >= config.steps:
             self._evaluate(stop)
         if _due(config.goal.every_steps, record.goal_checked_at, steps):
@@ -134,8 +175,12 @@ class Training:
         record.steps = steps
         if record.is_finished(config):
             return True
-        if _due(config.checkpoint.every_steps, self._saved_at, steps):
+        overdue = 0 < config.checkpoint.every_seconds <= time.monotonic() - self._saved_time
+        if overdue or _due(config.checkpoint.every_steps, self._saved_at, steps):
             self._save()
+        training_seconds = time.perf_counter() - record.evaluation_seconds
+        if forecast := self._forecast.observe(steps, self._loop.updates, training_seconds):
+            self.display.say(forecast)
         return False
 
     def _log(self) -> None:
@@ -145,7 +190,7 @@ class Training:
     def _check_goal(self, stop: StopRequest) -> None:
         """Training scores are free, so they say when an evaluation is worth its time."""
         record, recent, goal = self.record, self.monitor.recent_score, self.config.goal.score
-        if recent is None or recent < goal:
+        if recent is None or recent < goal or self.monitor.recent_episodes < self.config.goal.episodes:
             record.goal_reached, record.goal_checked_at = None, self._loop.steps
             return
         score = self._evaluate(stop)
@@ -160,6 +205,7 @@ class Training:
         policy = self._checked_policy()
         # Beyond any seed that `drl eval` takes, so that its games are not those that chose the best policy.
         seed = 2**64 + self.config.seed
+        self._evaluating = True
         # A user's network or environment may draw random numbers or count its calls. Training must not notice.
         with seeded_globals(generator(seed, Stream.GLOBALS), policy.device), left_unchanged(policy.network):
             result = self.evaluator.evaluate(
@@ -173,6 +219,7 @@ class Training:
             )
             if settings.clip_steps:
                 self._log_clip(policy, seed)
+        self._evaluating = False
         policy.score = record.score = result.mean
         record.evaluated_at, record.evaluation_steps = steps, sum(result.lengths) - result.skipped_steps
         if self._best_score is None or result.mean >= self._best_score:
@@ -209,9 +256,10 @@ class Training:
         record.seconds = time.perf_counter() - self._began
         facts = {"env": config.env, "protocol": self.source.protocol, "seed": config.seed}
         scores = {"best_score": self._best_score, "training_score": self.monitor.recent_score}
-        self.folder.write_summary(record.summary() | scores | facts | self._machine)
+        window = {"training_episodes": self.monitor.recent_episodes}
+        self.folder.write_summary(record.summary() | scores | window | facts | self._machine)
         self._save_state()
-        self._saved_at = self._loop.steps
+        self._saved_at, self._saved_time = self._loop.steps, time.monotonic()
 
     def _save_state(self) -> None:
         followed = self.trainer.followed
