@@ -250,7 +250,7 @@ def test_a_head_without_a_gpu_plans_for_the_nodes_that_have_one():
     ],
 )
 def test_cores_and_gpus_are_shared_out(nodes, runs, on_gpu, given, expected):
-    assert share_out([Resources(*node) for node in nodes], runs, on_gpu, *given) == expected
+    assert share_out([Resources(*node, 1000) for node in nodes], runs, on_gpu, *given, 1) == (*expected, 1)
 
 
 @pytest.fixture

@@ -66,6 +66,7 @@ def _start_locally() -> None:
             num_cpus=machine.usable_cores(),
             resources={"TPU": 0},  # if it found one, Ray would ask a metadata service about it
             object_store_memory=_OBJECT_STORE_BYTES,
+            _memory=machine.free_host_bytes(),  # unlike Ray's own figure, it heeds the limit of a SLURM job
             include_dashboard=False,
             logging_level=logging.ERROR,
         )

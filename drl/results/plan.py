@@ -4,6 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config
 from drl.run.folder import Run, RunFolder, default_path, file_name, own_modules
+from drl.run.footprint import host_bytes
 from drl.run.request import Request
 from drl.run.settings import Settings, from_assignments, merge
 from drl.run.startup import plan_maze
@@ -32,6 +34,7 @@ class Job:
     env_function: EnvFunction | None
     modules: Collection[str]  # the user's, which the node must import
     parts: dict[str, Callable[..., Any]]  # the user's networks and losses that were passed as objects
+    memory_bytes: int  # of the host's, to reserve for it; 0 if it has finished
 
     def finished(self) -> Run | None:
         return RunFolder(self.path).finished(self.config)
@@ -75,13 +78,19 @@ class Plan:
         fresh = request.resolve()
         plan_maze(fresh, request.source)  # refuses one that cannot be learned
         modules = [*self.imports, *own_modules(fresh)]
+        fresh_memory = cache(lambda: host_bytes(self._placed(request, fresh), request.source))  # it builds a network
         for seed in range(self.seeds):
             config = fresh.model_copy(update={"seed": seed})
             folder = RunFolder(parent / default_path(config).name)
             if (saved := folder.saved_config()) is not None:
                 config = request.resolve(continued=saved).model_copy(update={"seed": seed})
                 _require_continuable(folder, saved, config)
-            yield Job(folder.path, self._placed(request, config), function, modules, dict(given_parts))
+            config = self._placed(request, config)
+            if saved is None:
+                memory = fresh_memory()
+            else:
+                memory = 0 if folder.finished(config) else host_bytes(config, request.source)
+            yield Job(folder.path, config, function, modules, dict(given_parts), memory)
 
     def _placed(self, request: Request, config: Config) -> Config:
         """`auto` is settled here, or a run would take a GPU that Ray has not given it."""

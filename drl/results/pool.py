@@ -23,6 +23,7 @@ from drl.run.startup import start_or_continue
 from drl.run.user_parts import given_parts
 
 _SAVE_SECONDS = 300
+_LARGE_RUN_BYTES = 1_000_000_000
 
 
 def _train(job: Job, home: Any, home_node: str, keep_replay: bool) -> str | None:
@@ -88,22 +89,29 @@ class Pool(ExitStack):
             self._connect(job)
         config = job.config
         cores = self.cores or config.machine.threads
-        share = share_out(self._nodes, self.runs_at_once, config.device == "cuda", cores, self.gpus)
+        on_gpu = config.device == "cuda"
+        share = share_out(self._nodes, self.runs_at_once, on_gpu, cores, self.gpus, job.memory_bytes)
         if starting:
-            gpus = f" and {share.gpus:g} of a GPU" if share.gpus else ""
-            self.say(f"Each run gets {share.cores} core{'s' * (share.cores > 1)}{gpus}.")
+            gpus = f", {share.gpus:g} of a GPU" if share.gpus else ""
+            memory = f"{share.memory_bytes / 1e9:.1f} GB of memory"
+            self.say(f"Each run gets {share.cores} core{'s' * (share.cores > 1)}{gpus} and {memory}.")
         machine = config.machine.model_copy(update={"threads": share.cores})
         sent = replace(job, path=job.path.absolute(), config=config.model_copy(update={"machine": machine}))
-        options = {"num_cpus": share.cores, "num_gpus": share.gpus, "max_retries": self.retries}
-        task = self._remote.options(**options).remote(sent, self._home, self._home_node, self.keep_replay)
+        options = {"num_cpus": share.cores, "num_gpus": share.gpus, "memory": share.memory_bytes}
+        remote = self._ending_workers if on_gpu or job.memory_bytes > _LARGE_RUN_BYTES else self._reusing_workers
+        task = remote.options(**options).remote(sent, self._home, self._home_node, self.keep_replay)
         self._tasks[task.future()] = job, task
 
     def _connect(self, job: Job) -> None:
         self.enter_context(cluster.connected(self.address, job.modules))
         self.callback(self._stop)
         offers = (node["Resources"] for node in ray.nodes() if node["Alive"])
-        self._nodes = [Resources(int(offer.get("CPU", 0)), offer.get("GPU", 0)) for offer in offers]
-        self._remote = ray.remote(retry_exceptions=True)(_train)
+        self._nodes = [Resources(int(o.get("CPU", 0)), o.get("GPU", 0), int(o.get("memory", 0))) for o in offers]
+        # A worker that lives on keeps its first GPU, and may keep memory that Ray counts as free. Starting another
+        # takes seconds, which only small runs notice. Ray takes max_calls here and not in `options`; 0 is no limit.
+        self._reusing_workers, self._ending_workers = (
+            ray.remote(retry_exceptions=True, max_retries=self.retries, max_calls=calls)(_train) for calls in (0, 1)
+        )
         self._home_node = ray.get_runtime_context().get_node_id()
         here = NodeAffinitySchedulingStrategy(self._home_node, soft=False)
         home: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Home)

@@ -36,9 +36,8 @@ def build_trainer(config: ClassicConfig, source: EnvSource, followed: Policy | N
     if config.predicts and settings.policy != "random":
         followed = followed or Policy.load(settings.policy)
         followed.require_fit(source)
-    with torch.device("meta"):
-        size = build_linear_network(config, spaces).head.weight.numel()
-    machine.require_memory("table", size * _BYTES_PER_WEIGHT, machine.free_host_bytes(), "features.tiles")
+    size = table_bytes(config, spaces)
+    machine.require_memory("table", size, machine.free_host_bytes(), "features.tiles")
 
     network = build_linear_network(config, spaces)
     encoder, head = network.encoder, network.head
@@ -66,9 +65,12 @@ def build_trainer(config: ClassicConfig, source: EnvSource, followed: Policy | N
         total_steps=config.steps,
         rng=generator(config.seed, Stream.ENVIRONMENTS),
     )
-    return Trainer(
-        loop, policy, torch.device("cpu"), torch_threads=1, checkpoint_bytes=size * _BYTES_PER_WEIGHT, followed=followed
-    )
+    return Trainer(loop, policy, torch.device("cpu"), torch_threads=1, checkpoint_bytes=size, followed=followed)
+
+
+def table_bytes(config: ClassicConfig, spaces: Spaces) -> int:
+    with torch.device("meta"):
+        return _BYTES_PER_WEIGHT * build_linear_network(config, spaces).head.weight.numel()
 
 
 def _build_agent(

@@ -21,7 +21,7 @@ from drl.run.networks import build_network
 from drl.run.user_parts import locate, part_names
 
 # A network in training is held five times: weights, a target, gradients and two optimiser moments.
-_TRAINING_BYTES_PER_WEIGHT = 5 * 4
+TRAINING_BYTES_PER_WEIGHT = 5 * 4
 _ATARI_COMPRESSION = 4  # what the check of free disk assumes; games usually do far better
 _ADAPTIVE_OPTIMIZERS: dict[str, Callable[..., nets.Optimizer]] = {
     "adam": nets.Adam,
@@ -35,7 +35,7 @@ def build_learner(config: DeepConfig, spaces: Spaces, device: torch.device) -> t
     """The network on its device, and its optimiser."""
     if not config.has_own_network:  # a user's may not build without memory
         with torch.device("meta"):  # to learn its size without allocating it
-            needed = _TRAINING_BYTES_PER_WEIGHT * sum(map(torch.numel, build_network(config, spaces).parameters()))
+            needed = TRAINING_BYTES_PER_WEIGHT * sum(map(torch.numel, build_network(config, spaces).parameters()))
         machine.require_memory("network", needed, machine.free_host_bytes(), "model.hidden")
 
     bfloat16 = machine.uses_bfloat16(config.machine.precision, device, config.convolves)

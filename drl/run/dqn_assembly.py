@@ -71,8 +71,7 @@ def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> 
     if capacity < (smallest := Replay.smallest_capacity(config.num_envs, stack, config.dqn.n_step)):
         raise UserError(f"replay.capacity must be at least {smallest}, with this num_envs and dqn.n_step.")
     frame_shape = spaces.frame_shape(stack)
-    needed = capacity * Replay.bytes_per_step(frame_shape, spaces.dtype, spaces.num_actions)
-    where = place_replay(needed, device, config.machine.replay)
+    where = place_replay(replay_bytes(config, source), device, config.machine.replay)
     return Replay(
         capacity,
         frame_shape,
@@ -87,6 +86,12 @@ def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> 
         device=where,
         rng=generator(config.seed, Stream.SAMPLING),
     )
+
+
+def replay_bytes(config: DQNConfig, source: EnvSource) -> int:
+    spaces = source.spaces
+    step_bytes = Replay.bytes_per_step(spaces.frame_shape(source.stack), spaces.dtype, spaces.num_actions)
+    return config.replay.capacity * step_bytes
 
 
 def place_replay(needed_bytes: int, device: torch.device, wanted: str) -> torch.device:

@@ -71,16 +71,22 @@ def build_agent(config: RolloutConfig, spaces: Spaces, device: torch.device) -> 
     )
 
 
+def rollout_bytes(config: RolloutConfig, spaces: Spaces, network: torch.nn.Module) -> tuple[int, int]:
+    """What the longest rollout takes to store, and what learning from one of its minibatches takes."""
+    cells = (config.rollout.steps + config.longest_wait + 1) * config.num_envs
+    stored = cells * Rollout.bytes_per_step(spaces.shape, spaces.dtype, spaces.num_actions)
+    return stored, math.ceil(cells / config.rollout.minibatches) * activation_bytes(network, spaces)
+
+
 def _require_memory(config: RolloutConfig, spaces: Spaces, agent: RolloutAgent) -> int:
     """Refuses a rollout that cannot be stored, or learned from. Returns the bytes that are stored."""
     settings, wait = config.rollout, config.longest_wait
-    cells, free = (settings.steps + wait + 1) * config.num_envs, machine.free_bytes(agent.device)
-    stored = cells * Rollout.bytes_per_step(spaces.shape, spaces.dtype, spaces.num_actions)
+    free = machine.free_bytes(agent.device)
+    stored, working = rollout_bytes(config, spaces, agent.network)
     machine.require_memory("rollout", stored, free, "rollout.wait_steps" if wait > settings.steps else "rollout.steps")
     # A rollout that waits has many sizes, and on a card each keeps its graph's memory.
     graphs = 5 if wait and agent.device.type == "cuda" else 1
-    working = graphs * math.ceil(cells / settings.minibatches) * activation_bytes(agent.network, spaces)
-    machine.require_memory("minibatch", working, free - stored, "rollout.minibatches")
+    machine.require_memory("minibatch", graphs * working, free - stored, "rollout.minibatches")
     return stored
 
 
