@@ -12,6 +12,7 @@ settings.load_profile("quick")
 # Tests run side by side, and several threads in each would only fight over the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reports its use by default
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parent.parent)])
 
 
@@ -27,4 +28,4 @@ def stand_in_cuda(monkeypatch):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
