@@ -73,11 +73,16 @@ class Maze:
         connected = reachable(states + np.array(self.offsets)[actions], states, self.cells.ravel() == EXIT)
         return ~(connected | self.walls | self.terminal)
 
-    def leads_to_mine(self, policy: Array) -> bool:
-        """Whether the policy's route from the start, without slips, ends on a mine."""
+    @property
+    def may_pay_for_cycles(self) -> bool:
+        """Whether a move that does not end the episode can have a positive reward."""
+        return bool((self.entry_rewards[~(self.walls | self.terminal)] > 0).any())
+
+    def last_cell(self, policy: Array) -> int:
+        """Where the policy's route from the start ends, without slips: `EXIT`, `MINE`, or another code if never."""
         state = self.start
         for _ in range(self.cells.size):
             if policy[state] < 0:
                 break
             state += self.offsets[policy[state]]
-        return bool(self.cells.flat[state] == MINE)
+        return int(self.cells.flat[state])

@@ -16,6 +16,7 @@ from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
 from drl.envs import EnvFunction, find_env
 from drl.envs.names import import_requested
+from drl.problems.layouts import MINE
 from drl.run.boards import Board, board_of
 from drl.run.settings import from_assignments, merge
 
@@ -91,7 +92,7 @@ def solve(
     # In a task that never ends, having no exit is no news, unless it leaves the values undefined.
     stuck = maze.cut_off() if maze else solution.trapped & (gamma == 1 or not solution.trapped.all())
     values = np.where(board.walls if maze else False, np.nan, solution.values) + 0.0  # adding zero turns -0.0 into 0.0
-    prefers_mine = maze is not None and not stuck[maze.start] and maze.leads_to_mine(solution.policy)
+    prefers_mine = maze is not None and not stuck[maze.start] and maze.last_cell(solution.policy) == MINE
     return Plan(
         source.name,
         gamma,

@@ -20,14 +20,13 @@ from drl.run.config import Config, DQNConfig, RolloutConfig
 from drl.run.evaluation import Evaluator
 from drl.run.events import EventLog
 from drl.run.folder import Run, RunFolder
+from drl.run.maze_verdict import MOST_CELLS_PLANNED_UNASKED, maze_verdict
 from drl.run.monitor import Monitor
 from drl.run.policy import Policy
 from drl.run.progress import ProgressDisplay
 from drl.run.settings import validate
 from drl.run.trainer import Loop
 from drl.run.training import Record, Training
-
-_MOST_CELLS_PLANNED_UNASKED = 10_000
 
 
 def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quiet: bool = False) -> Run:
@@ -77,6 +76,8 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
         evaluator = stack.enter_context(closing(Evaluator(source, cores)))
         stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
         Training(config, source, folder, trainer, record, checkpoints, events, monitor, evaluator, display).run()
+        if not quiet and (verdict := maze_verdict(trainer.policy(), source.maze, record.score)):
+            display.say(verdict)
     return folder.result(config, record.summary())
 
 
@@ -103,8 +104,8 @@ def plan_maze(config: Config, source: EnvSource) -> float | None:
         raise UserError(f"In {source.name} no route leads from the start to an exit. drl solve shows the cells.")
     if config.gamma == 1 and maze.move_cost <= 0 and not config.predicts:
         raise UserError("With free moves and gamma 1, walking in circles is as good as leaving. Add --gamma 0.99.")
-    may_cycle = config.gamma == 1 and (maze.entry_rewards[~(maze.walls | maze.terminal)] > 0).any()
-    if may_cycle or maze.cells.size <= _MOST_CELLS_PLANNED_UNASKED:
+    may_cycle = config.gamma == 1 and maze.may_pay_for_cycles
+    if may_cycle or maze.cells.size <= MOST_CELLS_PLANNED_UNASKED:
         return value_iteration(maze.mdp(), config.gamma).start_value  # refuses a cycle with positive reward
     return None
 
