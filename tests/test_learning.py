@@ -180,7 +180,7 @@ def test_a_nan_stops_the_run_names_its_source_and_spares_the_checkpoint(wrapper,
         return wrapper(gym.make("CartPole-v1"), lambda value: spoil(value) if next(calls) > 450 else value)
 
     with pytest.raises(NumericalError, match=f"{source}.*checkpoint of step 30"):
-        train(spoilt, steps=2000, set={"checkpoint.every_steps": 300})
+        train(spoilt, steps=2000, set={"checkpoint.every_steps": 300, "dqn.normalise_rewards": False})
     assert drl.load("run").steps == saved_loop("run")["steps"] < 310
     assert np.isfinite(drl.load("run").q_values(np.zeros(4))).all()
 

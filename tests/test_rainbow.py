@@ -95,6 +95,7 @@ def test_distributional_heads_learn_a_known_distribution(head):
         assert sure.softmax(0)[5] > 0.99
         assert risky.softmax(0).tolist() == pytest.approx([0.25, *[0] * 7, 0.75], abs=0.03)
     else:
+        sure, risky = sure * policy.network.unit, risky * policy.network.unit
         assert sure.tolist() == pytest.approx([2] * 8, abs=0.2)
         assert risky.tolist() == pytest.approx([-8] * 2 + [8] * 6, abs=0.6)
     assert policy.q_values(0) == pytest.approx([2, 4], abs=0.5)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from drl.agents.metrics import Metrics
+from drl.agents.reward_scaling import ReturnRange, RewardScaling
 from drl.core.records import Array, State, Transitions
 from drl.nets import ImplicitHead, Optimizer, QNetwork, TargetNetwork
 from drl.nets.attributes import attribute_state, load_attribute_state
 from drl.nets.modes import Modes
+from drl.nets.moments import reward_scale
 from drl.nets.noise import Noise
 from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import masked
@@ -22,6 +24,8 @@ class DQN:
 
     The random numbers that they need come as arguments, from `draw_for_acting` and `draw_for_update`.
     The network is in training mode for gradient steps only.
+
+    A network that has a `unit` learns in that unit. Show `scaling.observe` each step's rewards, to set it.
     """
 
     def __init__(
@@ -35,10 +39,12 @@ class DQN:
         munchausen: Munchausen | None = None,
         target_mix: float = 1.0,
         max_gradient_norm: float = math.inf,
+        return_range: ReturnRange | None = None,
     ) -> None:
         self.network = network
         self.target = TargetNetwork(network, target_mix)
         self.optimizer = optimizer
+        self.scaling = None if network.unit is None else RewardScaling([network, self.target.network], return_range)
         self._modes = Modes(network)
         self.batch_size = batch_size
         self.device = optimizer.parameters[0].device
@@ -113,19 +119,21 @@ class DQN:
     @torch.no_grad()
     def _targets(self, batch: Transitions[Tensor], noise: Tensor | None, fractions: Tensor | None) -> Tensor:
         head, target, munchausen = self._head, self.target.network, self._munchausen
+        reward = batch.reward if target.unit is None else batch.reward / target.unit
         with self._noise.applied(noise, -2), self._target_noise.applied(noise, -1):
             following = target.outputs(batch.next_observation, fractions)
             # In double Q-learning the online network chooses the next action, and the target only values it.
-            choosing_q = self.network(batch.next_observation) if self._double else head.values(following)
+            choosing_q = head.values(self.network.outputs(batch.next_observation) if self._double else following)
             choosing_q, following = masked(choosing_q, batch.next_mask), head.mixable(following)
             if munchausen is None:
-                return head.target(batch.reward, batch.discount, outputs_of(following, choosing_q.argmax(1)))
-            bonus = munchausen.bonus(target(batch.observation, batch.mask), batch.action)
+                return head.target(reward, batch.discount, outputs_of(following, choosing_q.argmax(1)))
+            bonus = munchausen.bonus(masked(head.values(target.outputs(batch.observation)), batch.mask), batch.action)
             following, entropy_bonus = munchausen.soft_expectation(following, choosing_q)
-            return head.target(batch.reward + bonus + batch.discount * entropy_bonus, batch.discount, following)
+            return head.target(reward + bonus + batch.discount * entropy_bonus, batch.discount, following)
 
     def take_metrics(self) -> dict[str, float]:
-        return self._metrics.take()
+        metrics = self._metrics.take()
+        return metrics and metrics | {"q": metrics["q"] * reward_scale(self.network)}
 
     def state_dict(self) -> State:
         return {
@@ -134,11 +142,14 @@ class DQN:
             "optimizer": self.optimizer.state_dict(),
             "attributes": attribute_state(self.network),
             "target_attributes": attribute_state(self.target.network),
+            **({"scaling": self.scaling.state_dict()} if self.scaling else {}),
         }
 
     def load_state_dict(self, state: State) -> None:
         self.network.load_state_dict(state["network"])
         self.target.load_state_dict(state["target"])
         self.optimizer.load_state_dict(state["optimizer"])
+        if self.scaling:
+            self.scaling.load_state_dict(state["scaling"])
         load_attribute_state(self.network, state.get("attributes", {}))
         load_attribute_state(self.target.network, state.get("target_attributes", {}))

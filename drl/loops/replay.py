@@ -82,10 +82,17 @@ class ReplayLoop:
         while burst is not None:  # queued behind acting, and not waited for
             self._run_burst(burst)
             burst = next(bursts, None)
-        group.send(epsilon_greedy(actor.see.result(), step.mask, self.epsilon(self.steps), self._rng))
+        group.send(epsilon_greedy(actor.see.result(), step.mask, self._exploration, self._rng))
 
-        self.replay.add(step, actor.stack.newest)
+        rewards, terminal = self.replay.add(step, actor.stack.newest)
+        if self.agent.scaling:
+            self.agent.scaling.observe(actor.members, rewards, terminal, step.first)
         return ended_episodes(step, steps_before)
+
+    @property
+    def _exploration(self) -> float:
+        """The warm-up is uniformly random, since an untrained network would repeat a few actions."""
+        return 1.0 if self.steps < self._warmup_steps else self.epsilon(self.steps)
 
     def abandon_turn(self) -> list[Episode]:
         self.steps, self._turns, self._rng.bit_generator.state, self.replay.rng.bit_generator.state = self._turn_began
@@ -133,7 +140,7 @@ class ReplayLoop:
         return self._unranked
 
     def take_metrics(self) -> dict[str, float]:
-        schedules = {"epsilon": self.epsilon(self.steps), "learning_rate": self.learning_rate(self.steps)}
+        schedules = {"epsilon": self._exploration, "learning_rate": self.learning_rate(self.steps)}
         return self.agent.take_metrics() | schedules
 
     @property

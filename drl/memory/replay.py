@@ -80,8 +80,11 @@ class Replay:
         """Whether there is anything to sample yet."""
         return self.written >= (self._n_step + 2) * self._num_envs
 
-    def add(self, step: TimeStep, frames: Tensor | None = None) -> None:
-        """Stores the next environments' rows. `frames` is their observations, if those are on a GPU already."""
+    def add(self, step: TimeStep, frames: Tensor | None = None) -> tuple[Array, Array]:
+        """Stores the next environments' rows. `frames` is their observations, if those are on a GPU already.
+
+        Returns the rewards and the terminal flags as they were stored, and so as they will be learned from.
+        """
         start, count = self.written % self.capacity, len(step.first)
         if start % self._num_envs + count > self._num_envs:
             raise ValueError(f"each of the {self._num_envs} environments must add one row before any adds two")
@@ -99,6 +102,7 @@ class Replay:
             ages = np.minimum(columns["age"][previous : previous + count] + 1, self._stack)
             columns["age"][rows] = ages * ~step.first
         self.written += count
+        return columns["reward"][rows], columns["terminal"][rows]
 
     def sample(self, count: int) -> Transitions[Tensor]:
         """Random transitions, on the replay's device."""

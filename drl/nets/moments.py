@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 _MOST_DEVIATIONS = 10.0
+_SMALLEST_SIZE = 1e-18  # its square is about the least that float32 holds
 
 
 class RunningMoments(nn.Module):
@@ -31,10 +32,11 @@ class RunningMoments(nn.Module):
 
     def root_mean_square(self) -> Tensor:
         """Their typical size. Unlike their spread, it is not 0 when all are alike."""
-        return torch.addcmul(self.variance, self.mean, self.mean).sqrt().clamp(min=1e-8)
+        return torch.addcmul(self.variance, self.mean, self.mean).sqrt().clamp(min=_SMALLEST_SIZE)
 
 
 def reward_scale(network: nn.Module) -> float:
     """The unit in which a network's last layer gives values."""
     sums = getattr(network, "reward_sums", None)
-    return 1.0 if sums is None else sums.root_mean_square().item()
+    unit = getattr(network, "unit", None) if sums is None else sums.root_mean_square()
+    return 1.0 if unit is None else unit.item()

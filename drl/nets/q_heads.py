@@ -38,19 +38,22 @@ class ScalarHead(nn.Module):
         """What a prioritised replay ranks by."""
         return (outputs - target).squeeze(1).abs() if self.atoms == 1 else losses
 
-    def _add_constant(self, name: str, values: Array) -> None:
-        self.register_buffer(name, torch.from_numpy(values.astype(np.float32)), persistent=False)
+    def _add_constant(self, name: str, values: Array, saved: bool = False) -> None:
+        self.register_buffer(name, torch.from_numpy(values.astype(np.float32)), persistent=saved)
 
 
 class CategoricalHead(ScalarHead):
-    """C51: a logit for each of some evenly spaced returns. Returns beyond them count as the nearest."""
+    """C51: a logit for each of some evenly spaced returns. Returns beyond them count as the nearest.
+
+    `movable` atoms may be moved by their network, and are therefore saved with it.
+    """
 
     support: Tensor
 
-    def __init__(self, atoms: int = 51, lowest: float = -10.0, highest: float = 10.0) -> None:
+    def __init__(self, atoms: int = 51, lowest: float = -10.0, highest: float = 10.0, movable: bool = False) -> None:
         super().__init__()
         self.atoms = atoms
-        self._add_constant("support", np.linspace(lowest, highest, atoms))
+        self._add_constant("support", np.linspace(lowest, highest, atoms), saved=movable)
 
     def values(self, outputs: Tensor) -> Tensor:
         return self.mixable(outputs) @ self.support

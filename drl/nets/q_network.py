@@ -1,11 +1,13 @@
 """Observations in, a value for each action out."""
 
+import torch
 from torch import Tensor, nn
 
 from drl.nets.encoders import Encoder, encode
 from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
-from drl.nets.q_heads import ImplicitHead, ScalarHead
+from drl.nets.q_heads import CategoricalHead, ImplicitHead, ScalarHead
+from drl.ops.distributional import atom_shares
 from drl.ops.masks import masked
 
 
@@ -14,9 +16,12 @@ class QNetwork(nn.Module):
 
     `returns` says what that layer's outputs stand for. By default they are the values themselves.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
-    With `normalise_rewards` the layer works in units of a typical return, and `forward` converts.
+    The layer may work in other units than the environment's, and `forward` converts. With `normalise_rewards` they
+    are a typical return, which PQN measures. With `has_unit` they are `unit`, a typical reward, which DQN measures.
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
+
+    unit: Tensor | None
 
     def __init__(
         self,
@@ -28,6 +33,7 @@ class QNetwork(nn.Module):
         bias: bool = True,
         head_scale: float = 1.0,
         normalise_rewards: bool = False,
+        has_unit: bool = False,
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
@@ -38,6 +44,7 @@ class QNetwork(nn.Module):
         else:
             self.head = Dense(encoder.features, self._streams * self.returns.atoms, bias)
         self.reward_sums = RunningMoments() if normalise_rewards else None
+        self.register_buffer("unit", torch.ones(()) if has_unit else None)
         self._bfloat16 = bfloat16
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
@@ -60,4 +67,30 @@ class QNetwork(nn.Module):
         values = self.returns.values(self.outputs(observations))
         if self.reward_sums is not None:
             values = values * self.reward_sums.root_mean_square()
+        if self.unit is not None:
+            values = values * self.unit
         return values if mask is None else masked(values, mask)
+
+    @torch.no_grad()
+    def change_unit(self, unit: float, keep_values: bool) -> None:
+        """With `keep_values`, the last layer makes up for the change. A categorical head's atoms always do."""
+        assert self.unit is not None
+        factor = self.unit / unit
+        self.unit.fill_(unit)
+        if isinstance(self.returns, CategoricalHead):
+            self.returns.support.mul_(factor)
+        elif keep_values:
+            for parameter in self.head.parameters():
+                parameter.mul_(factor)
+
+    @torch.no_grad()
+    def move_atoms(self, lowest: float, highest: float, keep_values: bool) -> None:
+        """With `keep_values`, each atom takes the logit that a return of its size had, by interpolation."""
+        assert isinstance(self.returns, CategoricalHead)
+        support = self.returns.support
+        moved = torch.linspace(lowest, highest, len(support), dtype=support.dtype, device=support.device)
+        if keep_values:
+            shares = atom_shares(moved, support)
+            for parameter in self.head.parameters():
+                parameter.copy_((shares @ parameter.view(self._streams, len(support), -1)).view_as(parameter))
+        support.copy_(moved)

@@ -10,10 +10,14 @@ def project(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
 
     It is a product with every atom's share, since a scatter on a GPU would add in no fixed order.
     """
+    return torch.bmm(probabilities.unsqueeze(1), atom_shares(returns, support)).squeeze(1)
+
+
+def atom_shares(returns: Tensor, support: Tensor) -> Tensor:
+    """How much of each return belongs to each atom, in shape [..., atom]."""
     positions = ((returns - support[0]) / (support[1] - support[0])).clamp(0, len(support) - 1)
     atoms = torch.arange(len(support), dtype=positions.dtype, device=positions.device)
-    shares = (positions.unsqueeze(2) - atoms).abs_().neg_().add_(1).relu_()
-    return torch.bmm(probabilities.unsqueeze(1), shares).squeeze(1)
+    return (positions.unsqueeze(-1) - atoms).abs_().neg_().add_(1).relu_()
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

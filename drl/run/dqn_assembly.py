@@ -3,7 +3,9 @@
 import torch
 
 from drl.agents import DQN
+from drl.agents.reward_scaling import ReturnRange
 from drl.core.errors import UserError
+from drl.core.schedules import Schedule
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.loops import ReplayLoop
@@ -20,6 +22,7 @@ from drl.run.deep_parts import (
     value_loss,
 )
 from drl.run.policy import Policy
+from drl.run.setting_types import Ramp
 from drl.run.trainer import Trainer
 
 
@@ -63,7 +66,26 @@ def build_agent(config: DQNConfig, spaces: Spaces, device: torch.device) -> DQN:
         munchausen=munchausen if config.dqn.munchausen else None,
         target_mix=config.dqn.target_mix,
         max_gradient_norm=config.optimizer.max_gradient_norm,
+        return_range=_return_range(config),
     )
+
+
+def _return_range(config: DQNConfig) -> ReturnRange | None:
+    """Atoms find their own range, unless the user gave one or Atari's published range applies."""
+    dqn = config.dqn
+    if dqn.head != "categorical" or not dqn.normalise_rewards or dqn.value_range or config.protocol != "none":
+        return None
+    # Undiscounted sums that go on across time limits would grow without end.
+    return ReturnRange(config.num_envs, config.gamma if config.gamma < 1 else 1 - 1 / config.max_episode_steps)
+
+
+def _epsilon(config: DQNConfig) -> Schedule:
+    """A share of a short budget could be over before the first update, so it lasts at least twice the warm-up."""
+    setting = config.dqn.epsilon
+    if isinstance(setting, Ramp) and isinstance(setting.over, str):
+        steps = max(setting.steps(config.horizon_steps), 2 * config.dqn.warmup_steps)
+        setting = setting.model_copy(update={"over": steps})
+    return config.schedule(setting)
 
 
 def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> Replay:
@@ -112,7 +134,7 @@ def build_loop(config: DQNConfig, source: EnvSource, device: torch.device, cores
         build_groups(config, source, cores),
         agent,
         replay,
-        epsilon=config.schedule(config.dqn.epsilon),
+        epsilon=_epsilon(config),
         learning_rate=config.schedule(config.optimizer.learning_rate),
         importance_exponent=config.schedule(config.replay.importance_exponent),
         warmup_steps=config.dqn.warmup_steps,

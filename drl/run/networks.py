@@ -52,6 +52,7 @@ def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetw
         bias=_needs_bias(encoder),
         head_scale=0.0 if config.network == "tabular" else 0.1 if config.model.init == "he" else 1.0,
         normalise_rewards=isinstance(config, RolloutConfig) and config.rollout.normalise_rewards,
+        has_unit=bool(dqn and dqn.normalise_rewards),
         bfloat16=bfloat16,
     )
     if dqn and dqn.noisy:
@@ -62,7 +63,7 @@ def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetw
 def _build_head(config: DeepConfig, dqn: sections.DQN, encoder: nets.Encoder, hidden: list[int]) -> nets.ScalarHead:
     if dqn.head == "categorical":
         reach = 100 if config.protocol == "none" else 10  # Atari's rewards are clipped and sparse
-        return nets.CategoricalHead(dqn.atoms, *(dqn.value_range or (-reach, reach)))
+        return nets.CategoricalHead(dqn.atoms, *(dqn.value_range or (-reach, reach)), movable=dqn.normalise_rewards)
     if dqn.head == "quantile":
         return nets.QuantileHead(dqn.quantiles, dqn.kappa)
     if dqn.head == "implicit":

@@ -72,6 +72,7 @@ class DQN(_EpsilonGreedy):
     target_mix: Annotated[Probability, Field(gt=0)] = 1.0
     n_step: Annotated[Positive, Field(le=1000)] = 1
     double: bool = False
+    normalise_rewards: bool = False
     loss: Annotated[str, built_in_or_own("huber", "squared")] = "huber"
     head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
     atoms: Annotated[Positive, Field(ge=2, le=512)] = 51

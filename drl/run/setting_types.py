@@ -65,6 +65,9 @@ class Ramp(Section):
     end: Level
     over: Annotated[int | str, BeforeValidator(_span)] = "100%"  # steps, or a share of horizon_steps
 
+    def steps(self, horizon_steps: int) -> int:
+        return self.over if isinstance(self.over, int) else max(1, round(float(self.over[:-1]) / 100 * horizon_steps))
+
 
 class Piecewise(Section):
     kind: Literal["piecewise"] = "piecewise"
@@ -89,10 +92,8 @@ def build_schedule(setting: ScheduleSetting, horizon_steps: int) -> schedules.Sc
         return schedules.piecewise(setting.points)
     if not isinstance(setting, Ramp):
         return schedules.constant(setting)
-    over = setting.over
-    steps = over if isinstance(over, int) else max(1, round(float(over[:-1]) / 100 * horizon_steps))
     ramp = schedules.linear if setting.kind == "linear" else schedules.exponential
-    return ramp(setting.start, setting.end, steps)
+    return ramp(setting.start, setting.end, setting.steps(horizon_steps))
 
 
 def levels(name: str, setting: ScheduleSetting) -> list[float]:
