@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from drl.cli import comparing, policies, training
+from drl.cli import checking, comparing, policies, training
 from drl.cli.shared import fail
 from drl.core.errors import NumericalError, UserError, WorkerError
 from drl.core.stop_signals import exit_on_stop_signals
@@ -34,6 +34,7 @@ app.command()(policies.show)
 app.command()(training.solve)
 app.command()(comparing.report)
 app.command(cls=comparing.SeveralEnvs)(comparing.sweep)
+app.command()(checking.check)
 app.command("list")(training.list_recipes)
 
 

@@ -1,0 +1,82 @@
+"""Whole runs under a GPU's rules, on the meta device: training, evaluating, saving, resuming and loading."""
+
+import pytest
+import torch
+from meta_gpu import MetaGpu
+from toy_envs import FakeAle
+
+import drl
+from drl.envs import atari
+from drl.ops import value_losses
+from drl.run.config import CONFIGS, A3CConfig, ClassicConfig, DQNConfig
+from drl.run.recipe_files import descriptions, read_recipe
+from drl.run.settings import merge
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+
+
+def family(recipe):
+    return CONFIGS[merge(*read_recipe(recipe, None)).get("algorithm", "dqn")]
+
+
+# A3C is always on the CPU.
+DEEP_RECIPES = [recipe for recipe in descriptions() if family(recipe) not in (ClassicConfig, A3CConfig)]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(atari, "AtariVectorEnv", FakeAle)
+    (gpu := MetaGpu()).install(monkeypatch)
+    return gpu
+
+
+def train_and_resume(gpu, recipe, env, settings=()):
+    small = {"eval.episodes": 1, "model.hidden": [16], "envs.groups": 2, "num_envs": 2, "max_episode_steps": 3}
+    if family(recipe) is DQNConfig:
+        small |= {"dqn.warmup_steps": 30, "replay.capacity": 100, "dqn.batch_size": 4}
+        small |= {"dqn.update_every_steps": 2, "dqn.target_sync_steps": 8}
+    else:
+        small |= {"rollout.steps": 4, "rollout.epochs": 1, "rollout.minibatches": 1, "rollout.wait_steps": 0}
+        small |= {"actor_critic.baseline": True} if recipe == "reinforce" else {}
+    with gpu:
+        for steps in (42, 44):
+            options = {"steps": steps, "horizon_steps": 44, "sized_for": "cuda", "out": "run", "quiet": True}
+            run = drl.train(recipe, env, set=small | dict(settings), **options)
+    assert run.updates > 4  # so the update was captured
+    assert gpu.replays > 20
+    assert drl.load(run).device.type == "cpu"
+
+
+@pytest.mark.parametrize("recipe", DEEP_RECIPES)
+def test_every_deep_recipe_on_atari(gpu, recipe):
+    train_and_resume(gpu, recipe, "PongNoFrameskip-v4")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "env", "settings"),
+    [
+        ("rainbow", "pong", {"machine.replay": "host"}),
+        ("dqn", "pong", {"network": "impala", "model.spectral_norm": True, "model.pool": 2, "optimizer.kind": "radam"}),
+        ("dqn", "FrozenLake-v1", {"optimizer.kind": "sgd"}),
+        ("ppo", "Pendulum-v1", {}),
+    ],
+)
+def test_other_networks_and_spaces(gpu, recipe, env, settings):
+    train_and_resume(gpu, recipe, env, settings)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda losses: losses * torch.ones(len(losses)), "mixes devices"),
+        (lambda losses: losses * losses.sum().item(), "cannot be captured"),
+        (lambda losses: losses.double().float(), "float64"),
+    ],
+)
+def test_the_meta_device_catches_planted_mistakes(gpu, mistake, message):
+    def faulty(prediction, target):
+        return mistake(value_losses.squared_loss(prediction, target))
+
+    faulty.capturable = True
+    with pytest.raises(AssertionError, match=message):
+        train_and_resume(gpu, "dqn", "FrozenLake-v1", {"dqn.loss": faulty})
