@@ -2,10 +2,11 @@
 
     pip install -e ".[dev,benchmark]"
     python scripts/benchmark.py cpu            # every CPU row
-    python scripts/benchmark.py gpu            # the tests that need a card, then every GPU row
+    python scripts/benchmark.py gpu            # the tests that need a GPU, then every GPU row
+    python scripts/benchmark.py gpu --quick    # those tests and the main rows, in one process and under 10 minutes
     python scripts/benchmark.py cpu B cartpole # some rows only
 
-Run it on a quiet machine. Each figure comes from a process of its own.
+Run it on a quiet machine. Without --quick, each figure comes from a process of its own.
 """
 
 import argparse
@@ -17,10 +18,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import ablations, classic, dqn, interfaces, results, rollouts, scores
+from benchmarks import ablations, classic, dqn, interfaces, quick, results, rollouts, scores
 from benchmarks.processes import command_seconds, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "checkpoints" / "benchmarks.txt"
 
 
 def gpu_tests() -> str:
@@ -56,7 +58,7 @@ def describe_machine(device: str) -> str:
     from drl.run import machine
 
     if not machine.has_device(device):
-        sys.exit("PyTorch finds no CUDA card here.")
+        sys.exit("PyTorch finds no CUDA GPU here.")
     return json.dumps(machine.describe(torch.device(device)))
 
 
@@ -64,17 +66,32 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("device", choices=["cpu", "gpu"])
     parser.add_argument("rows", nargs="*", help="default: all")
-    arguments = parser.parse_args()
+    parser.add_argument("--quick", action="store_true", help="for gpu only")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="each result is added to this file as it comes")
+    arguments = parser.parse_intermixed_args()
+    if arguments.quick and arguments.device != "gpu":
+        parser.error("--quick is for gpu. On a CPU, use drl check, or name some rows")
     device = "cuda" if arguments.device == "gpu" else "cpu"
-    available = rows(device)
+    available = quick.rows(device) if arguments.quick else rows(device)
     if unknown := set(arguments.rows) - set(available):
         parser.error(f"no row {unknown.pop()!r}; choose from {', '.join(available)}")
-    print(in_new_process(describe_machine, device))
-    lines = []
-    for name in arguments.rows or available:
-        lines.append(available[name]())
-        print(f"{name}: {lines[-1]}", flush=True)
-    sys.exit("FAILED" in lines)
+    chosen, lines = {name: available[name] for name in arguments.rows or available}, []
+
+    def record(name: str, line: str) -> None:
+        lines.append(line)
+        print(f"{name}: {line}", flush=True)
+        arguments.out.parent.mkdir(parents=True, exist_ok=True)
+        with arguments.out.open("a", encoding="utf-8") as file:
+            print(f"{name}: {line}", file=file)
+
+    if arguments.quick:
+        record("machine", describe_machine(device))
+        quick.run(chosen, record)
+    else:
+        record("machine", in_new_process(describe_machine, device))
+        for name, measure in chosen.items():
+            record(name, measure())
+    sys.exit(any(line.startswith("FAILED") for line in lines))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Environments that are reseeded together, and groups that replay their journals together."""
 
+from functools import partial
 from itertools import pairwise
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from support import assert_same_state, saved_loop, train
 
 from drl.core.capture import Capturer
 from drl.envs import GymVector, ResumableEnvs
@@ -73,3 +75,12 @@ def test_groups_replay_in_turn_and_report_progress():
     resumed.load_state_dict(saved.state_dict(), lambda done, total: progress.append((done, total)))
     assert [envs for envs, _ in log] == [actor.group.envs for actor in resumed] * 21
     assert progress == [(done, 21) for done in range(1, 22)]
+
+
+@pytest.mark.parametrize("recipe", ["rainbow", "ppo"])
+def test_runs_with_waiting_environments_resume_exactly(recipe):
+    run = partial(train, recipe=recipe, num_envs=6, horizon_steps=300, steps=300)
+    waiting = {"envs.groups": 2, "envs.reseed_steps": 5, "envs.reseed_wait_steps": 30}
+    first_part = run(out="split", steps=150, set=waiting)
+    assert any(group["waiting"].any() for group in saved_loop(first_part)["groups"].values())
+    assert_same_state(run(out="whole", set=waiting), run(out="split", set=waiting))

@@ -79,6 +79,7 @@ def build_groups(config: DeepConfig, source: EnvSource, cores: int) -> list[Resu
             source.vector(len(members), threads=math.ceil(cores / groups), processes=math.ceil(processes / groups)),
             generator(config.seed, Stream.ENVIRONMENTS, index),
             config.envs.reseed_steps,
+            config.envs.reseed_wait_steps,
         )
         for index, members in enumerate(np.array_split(range(config.num_envs), groups))
     ]

@@ -167,6 +167,7 @@ class Optimizer(Section):
 class Envs(Section):
     groups: Annotated[Positive, Field(le=16)]
     reseed_steps: Count = 0
+    reseed_wait_steps: Count = 0
 
 
 class Eval(Section):
