@@ -81,7 +81,7 @@ def hang():
     open("hanging", "w").close()
     time.sleep(1000)
 
-envs = SubprocessVector(hang, 1, find_env("CartPole-v1").spaces, 1)
+envs = SubprocessVector(lambda count: hang(), 1, find_env("CartPole-v1").spaces, 1)
 while not os.path.exists("hanging"):
     time.sleep(0.05)
 {ending}

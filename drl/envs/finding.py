@@ -10,7 +10,8 @@ from drl.core.errors import UserError
 from drl.envs import names
 from drl.envs.atari_source import AtariSource
 from drl.envs.gym import Env
-from drl.envs.gym_source import GymSource, limited, maze_source, registered
+from drl.envs.gym_source import GymSource, limited, maze_source, registered, registered_spec
+from drl.envs.options import read_words
 from drl.envs.source import EnvFunction, EnvSource
 
 LONGEST_EPISODE_STEPS = 100_000_000
@@ -20,8 +21,13 @@ def find_env(
     env: str | os.PathLike[str] | EnvFunction,
     options: Mapping[str, Any] | None = None,
     max_episode_steps: int | None = None,
+    *,
+    as_saved: bool = False,
 ) -> EnvSource:
-    """`env` is a Gymnasium id, `module:Id`, an Atari game however spelt, a maze file, or a function."""
+    """`env` is a Gymnasium id, `module:Id`, an Atari game however spelt, a maze file, or a function.
+
+    Words such as "no" in `options` are read as flags, unless the options are `as_saved` by a run.
+    """
     options = dict(options or {})
     if max_episode_steps is not None and not 1 <= max_episode_steps <= LONGEST_EPISODE_STEPS:
         raise UserError(f"max_episode_steps must be from 1 to {LONGEST_EPISODE_STEPS:,}, not {max_episode_steps}.")
@@ -33,6 +39,8 @@ def find_env(
             return AtariSource(*found, options, max_episode_steps)
         if name not in gym.registry and names.is_maze_file(name):
             return maze_source(name, options, max_episode_steps)
+        if not as_saved:
+            options = read_words(options, registered_spec(name))
         return GymSource(name, registered(name, options), options, max_episode_steps)
     if isinstance(env, gym.Env) or not callable(env):
         raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")

@@ -1,31 +1,37 @@
 """Any Gymnasium environments, as a batch."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from drl.core.errors import NumericalError, UserError
 from drl.core.records import Array
+from drl.envs.carried import CarriedState
+from drl.envs.conventions import episode_score, finite_reward
+from drl.envs.layers import Env as Env
 from drl.envs.spaces import Spaces
 from drl.envs.vector import NO_SEED, Outcome, VectorEnv
-
-Env: TypeAlias = gym.Env[Any, Any]
 
 
 class GymVector(VectorEnv):
     """Steps the environments one after another, in this process, when `recv` is called.
 
     Gymnasium's own vector environments cannot seed the reset that follows an episode, which resuming needs.
+    `spaces` says how to read the observations. With `report_lost_lives`, a fall in `info["lives"]` is reported.
     """
 
-    def __init__(self, envs: Sequence[Env]) -> None:
+    def __init__(self, envs: Sequence[Env], spaces: Spaces | None = None, report_lost_lives: bool = False) -> None:
         require_separate(envs)
-        super().__init__(len(envs), Spaces(envs[0].observation_space, envs[0].action_space))
-        self._envs = envs
+        super().__init__(len(envs), spaces or Spaces(envs[0].observation_space, envs[0].action_space))
+        self._envs = list(envs)
+        self._carriers = [CarriedState(env) for env in envs]
+        self._lives = np.zeros(len(envs), np.int64) if report_lost_lives else None
         self._all_legal = np.ones((len(envs), self.spaces.num_actions), bool)
+
+    def restore_carried(self, carried: list[Any]) -> None:
+        for carrier, noted in zip(self._carriers, carried, strict=True):
+            carrier.restore(noted)
 
     def _send(self, actions: Array, restarting: Array, seeds: Array | None) -> None:
         self._orders = actions, restarting, seeds
@@ -35,7 +41,7 @@ class GymVector(VectorEnv):
         spaces, count = self.spaces, self.num_envs
         observations = np.empty((count, *spaces.shape), spaces.dtype)
         masks = self._all_legal.copy()
-        rewards = np.zeros(count)
+        rewards, scores = np.zeros(count), None
         terminated, truncated, life_lost = np.zeros(count, bool), np.zeros(count, bool), np.zeros(count, bool)
 
         for i, (env, action, restarts) in enumerate(
@@ -43,23 +49,32 @@ class GymVector(VectorEnv):
         ):
             ended = False
             if restarts:
-                observation, info = env.reset(seed=None if seeds is None or seeds[i] == NO_SEED else int(seeds[i]))
+                seeded = seeds is not None and seeds[i] != NO_SEED
+                observation, info = self._carriers[i].reset(int(seeds[i])) if seeded else env.reset()  # type: ignore[index]
             else:
                 observation, reward, dead, cut, info = env.step(action)
                 rewards[i] = finite_reward(reward)
                 if ended := dead or cut:
                     terminated[i], truncated[i] = dead, cut
+                    if "episode" in info:
+                        scores = np.full(count, np.nan) if scores is None else scores
+                        scores[i] = episode_score(info, np.nan)
+            if self._lives is not None:
+                life_lost[i] = not restarts and 0 < info.get("lives", 0) < self._lives[i]
+                self._lives[i] = info.get("lives", 0)
             observations[i] = spaces.encode(observation)
             mask = info.get("action_mask")
             if mask is not None and (not ended or np.any(mask)):  # a final state may have no legal action
                 masks[i] = spaces.read_mask(mask)
 
         require_finite(observations)
-        return Outcome(observations, masks, actions, rewards, terminated, truncated, life_lost)
+        if seeds is not None:
+            self.carried = [carrier.noted for carrier in self._carriers]
+        return Outcome(observations, masks, actions, rewards, terminated, truncated, life_lost, scores)
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        while self._envs:
+            self._envs.pop(0).close()
 
 
 def require_separate(envs: Sequence[Env]) -> None:
@@ -67,13 +82,10 @@ def require_separate(envs: Sequence[Env]) -> None:
         raise UserError("The environment function returned the same object twice. Make a new one in each call.")
 
 
-def finite_reward(reward: Any) -> float:
-    number = reward if type(reward) is float else float(np.asarray(reward).item())
-    if not math.isfinite(number):
-        raise NumericalError(f"the environment gave a reward of {number}")
-    return number
+def all_finite(observations: Array) -> bool:
+    return observations.dtype.kind != "f" or np.count_nonzero(np.isfinite(observations)) == observations.size
 
 
 def require_finite(observations: Array) -> None:
-    if observations.dtype.kind == "f" and np.count_nonzero(np.isfinite(observations)) < observations.size:
+    if not all_finite(observations):
         raise NumericalError("the environment gave an observation with a NaN or an infinity in it")

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import difflib
 import os
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -12,12 +11,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from drl.core.errors import UserError
-from drl.envs import atari, names
+from drl.envs import atari, names, wrapped_atari
+from drl.envs.conventions import conventional
 from drl.envs.gym import Env, GymVector
+from drl.envs.layers import has_plain_resets
+from drl.envs.normalisers import refuse_normalisers
 from drl.envs.source import EnvSource, shortened
 from drl.envs.spaces import Spaces
 from drl.envs.subprocesses import SubprocessVector
@@ -51,17 +53,27 @@ class GymSource(EnvSource):
             # An id can be asked to render. A function's environments must come that way.
             modes = probe.metadata.get("render_modes", ()) if name else [probe.render_mode]
             self._renders = "rgb_array" in modes
-            self.max_episode_steps = limit or _own_limit(probe) or DEFAULT_MAX_EPISODE_STEPS
+            self.has_plain_resets, self.protocol = has_plain_resets(probe), wrapped_atari.protocol_of(probe)
+            self.life_loss_ends_episode = self.protocol == "classic"
+            # ALE cuts its own games, at a number of frames that a step may be a single one of.
+            self.own_limit = _own_limit(probe) or (atari.MAX_EPISODE_FRAMES if self.protocol else None)
+            self.max_episode_steps = limit or self.own_limit or DEFAULT_MAX_EPISODE_STEPS
+            if self.protocol:
+                self.stack = wrapped_atari.stack_depth(conventional(probe))
 
     def single(self) -> Env:
-        return self._make(self.max_episode_steps)
+        return conventional(self._make(self.max_episode_steps))
+
+    def require_trainable(self) -> None:
+        if self.protocol:
+            with closing(self.single()) as env:
+                wrapped_atari.refuse_episodic_lives(env)
+        if not self.has_plain_resets:
+            refuse_normalisers(self.single)
 
     def rendering(self, max_steps: int | None = None) -> EnvSource:
         if not self._renders:
             raise UserError(f'{self.name} cannot be filmed: it does not render with render_mode="rgb_array".')
-        if sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
-            os.environ.setdefault("MUJOCO_GL", "egl")  # its default opens a window, and aborts if it cannot
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         source = copy.copy(self)
         source._make = partial(self._make, render_mode="rgb_array")
         source.max_episode_steps = shortened(self.max_episode_steps, max_steps)
@@ -69,8 +81,9 @@ class GymSource(EnvSource):
 
     def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
         if processes:
-            return SubprocessVector(self.single, num_envs, self.spaces, processes)
-        return GymVector([self.single() for _ in range(num_envs)])
+            return SubprocessVector(self.vector, num_envs, self.spaces, processes, self.stack)
+        envs = GymVector(self.several(num_envs), self.spaces, report_lost_lives=self.life_loss_ends_episode)
+        return wrapped_atari.NewestFrames(envs, self.stack) if self.stack > 1 else envs
 
 
 def maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSource:
@@ -82,7 +95,7 @@ def maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSou
     return GymSource(saved_name, registered("drl/Maze-v0", options), options, limit)
 
 
-def registered(name: str, options: dict[str, Any]) -> _Maker:
+def registered_spec(name: str) -> EnvSpec:
     if name.startswith(names.FUNCTION_PREFIX):
         raise UserError("This run's environment came from a Python function. Pass it again from Python, as env=.")
     if (module := names.module_of(name)) is not None:
@@ -93,23 +106,27 @@ def registered(name: str, options: dict[str, Any]) -> _Maker:
         nearest = difflib.get_close_matches(env_id.lower(), known, 1)
         advice = f"Did you mean {known[nearest[0]]}?" if nearest else "For one of your own, write module:Id."
         raise UserError(f"There is no environment or file called {env_id!r}. {advice}")
+    return gym.spec(env_id)
 
-    spec = gym.spec(env_id)  # it travels with `make` to worker processes, whose registries may not have it
+
+def registered(name: str, options: dict[str, Any]) -> _Maker:
+    spec = registered_spec(name)  # it travels with `make` to worker processes, whose registries may not have it
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))  # type: ignore[arg-type]
 
+    # Gymnasium's checker would answer a bad observation first, with an assertion. `Spaces` checks every one.
     def make(limit: int | None, **further: Any) -> Env:
         try:
-            return gym.make(spec, max_episode_steps=limit, **options | further)
+            return gym.make(spec, max_episode_steps=limit, **{"disable_env_checker": True} | options | further)
         except UserError:
             raise
         except (gym.error.Error, ImportError) as error:
-            raise UserError(f"Cannot make {env_id}: {error}") from error
+            raise UserError(f"Cannot make {spec.id}: {error}") from error
         except (TypeError, ValueError, KeyError) as error:
             if not options:
                 raise
             reason = str(error).partition(" was raised from")[0]  # Gymnasium appends every option's value
-            raise UserError(f"{env_id} does not accept these env_options: {reason}") from error
+            raise UserError(f"{spec.id} does not accept these env_options: {reason}") from error
 
     return make
 

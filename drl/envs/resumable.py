@@ -1,5 +1,6 @@
 """Saving environments that have no snapshots: remember each one's seed and the actions since, and replay them."""
 
+import json
 import zlib
 from collections.abc import Iterator
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from drl.core.records import Array, State, TimeStep, any_true
 from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs.carried import lost_contents
 from drl.envs.vector import NO_SEED, VectorEnv
 
 _ZERO_IN_A_FIRST_ROW = ("reward", "terminated", "truncated", "life_lost", "score", "length")
@@ -25,7 +27,7 @@ class ResumableEnvs:
 
     def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0, wait_steps: int = 0) -> None:
         self.envs = envs
-        self.diverged = 0  # environments that did not come back to their saved state, and were restarted
+        self.diverged = 0  # environments that did not come back to their saved state
         self._rng = rng
         self._reseed_steps, self._wait_steps = reseed_steps, wait_steps
         self._waiting = np.zeros(envs.num_envs, bool)
@@ -34,6 +36,7 @@ class ResumableEnvs:
         self._sends = 0
         self._seeds = np.zeros(envs.num_envs, np.int64)
         self._seeded_at = np.zeros(envs.num_envs, np.int64)  # the send that carried each seed
+        self._earlier_seeds, self._earlier_seeded_at = self._seeds.copy(), self._seeded_at.copy()
         self._send(envs.idle_actions(), np.ones(envs.num_envs, bool))
 
     @property
@@ -70,20 +73,28 @@ class ResumableEnvs:
         self.envs.send(actions, np.where(reseeding, self._seeds, NO_SEED))
 
     def _reseed(self, which: Array) -> None:
+        # The episodes that have just ended stay in the journal: replaying them is the only check of those environments.
+        del self._journal[: max(1, int(self._seeded_at.min())) - self._sends - 1]
+        self._earlier_seeds[which], self._earlier_seeded_at[which] = self._seeds[which], self._seeded_at[which]
         self._seeds[which] = self._rng.integers(ENV_SEED_LIMIT, size=np.count_nonzero(which))
         self._seeded_at[which] = self._sends
         self._waiting[which] = False
         self._steps_waited *= any_true(self._waiting)
-        del self._journal[: int(self._seeded_at.min()) - self._sends - 1]
 
     def state_dict(self) -> State:
         """Taken between `send` and `recv`."""
+        just_seeded = (self._seeded_at == self._sends) & (self._earlier_seeded_at > 0)
+        replay_from = np.where(just_seeded, self._earlier_seeded_at, self._seeded_at)
+        journal = self._journal[int(replay_from.min()) - self._sends - 1 :]
         return {
             "rng": self._rng.bit_generator.state,
-            "journal": np.array(self._journal, np.float32 if self.envs.spaces.continuous else np.int32),
+            "journal": np.array(journal, np.float32 if self.envs.spaces.continuous else np.int32),
             "sends": self._sends,
             "seeds": self._seeds.copy(),
             "seeded_at": self._seeded_at.copy(),
+            "replay_seeds": np.where(just_seeded, self._earlier_seeds, self._seeds),
+            "replay_from": replay_from,
+            "carried": json.dumps(self.envs.carried),
             "waiting": self._waiting.copy(),
             "steps_waited": self._steps_waited,
             "fingerprints": self._fingerprints(),
@@ -100,20 +111,31 @@ class ResumableEnvs:
         self._sends = state["sends"]
         self._seeds, self._seeded_at = state["seeds"].copy(), state["seeded_at"].copy()
         self._waiting[:], self._steps_waited = state.get("waiting", False), state.get("steps_waited", 0)
+        replay_seeds: Array = state.get("replay_seeds", state["seeds"])
+        replay_from: Array = state.get("replay_from", state["seeded_at"])
+        self._earlier_seeds, self._earlier_seeded_at = replay_seeds.copy(), replay_from * (replay_from < self._sends)
+        carried = json.loads(state.get("carried", "null")) or [None] * self.envs.num_envs
 
         # The batch moves in step, so an environment with a short journal plays idly until its seed is due.
         everyone = np.arange(self.envs.num_envs)
-        for send, actions in enumerate(self._journal, self._sends - len(self._journal) + 1):
+        first_send = self._sends - len(self._journal) + 1
+        for send, actions in enumerate(self._journal, first_send):
             mask = self.envs.recv().mask
+            if send == first_send:
+                self.envs.restore_carried(carried)
+            seeds = np.where(replay_from == send, replay_seeds, NO_SEED)
             if send == self._sends:
-                lost = (self._seeded_at < send) & (self._fingerprints() != state["fingerprints"])
-                self.diverged = int(np.count_nonzero(lost))
-                if self.diverged:
-                    self._reseed(lost)
-            seeded = self._seeded_at == send
+                replayed = replay_from < send
+                lost = replayed & (self._fingerprints() != state["fingerprints"])
+                forgetful = replayed & np.array(list(map(lost_contents, carried, self.envs.carried)))
+                self.diverged = int(np.count_nonzero(lost | forgetful))
+                if any_true(cut := lost & (self._seeded_at < send)):
+                    self._reseed(cut)
+                seeds = np.where(self._seeded_at == send, self._seeds, NO_SEED)
+            seeded = seeds != NO_SEED
             if not self.envs.spaces.continuous:
                 actions = np.where(seeded | mask[everyone, actions], actions, mask.argmax(1))
-            self.envs.send(actions, np.where(seeded, self._seeds, NO_SEED))
+            self.envs.send(actions, seeds)
             yield
 
     def _fingerprints(self) -> Array:

@@ -1,9 +1,11 @@
 """The means of making one kind of environment, and what is known of it."""
 
+import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from contextlib import ExitStack, closing
+from typing import Any, Self, TypeAlias
 
 from drl.core.errors import UserError
 from drl.envs import atari
@@ -22,10 +24,13 @@ class EnvSource(ABC):
     options: dict[str, Any]
     spaces: Spaces
     max_episode_steps: int
+    own_limit: int | None = None  # the step limit that the environment comes with
     action_names: Sequence[str] = ()
     suggested_gamma: float | None = None
     suggested_steps: int | None = None
-    protocol: atari.Protocol | None = None  # set for Atari, and only for Atari
+    protocol: atari.Protocol | None = None  # set for Atari, with or without a user's wrappers, and only for Atari
+    life_loss_ends_episode = False
+    has_plain_resets = False  # whether a seeded reset is known to leave nothing of earlier episodes
     has_emulators = False  # whether `vector` is far quicker than single environments
     waits_for_player = False  # whether a picture that stands still is known to stay so, while the action is held
     maze: Maze | None = None
@@ -35,6 +40,20 @@ class EnvSource(ABC):
     @abstractmethod
     def single(self) -> Env: ...
 
+    def several(self, count: int) -> list[Env]:
+        with ExitStack() as opened:
+            envs = [opened.enter_context(closing(self.single()))]
+            try:
+                while len(envs) < count:
+                    envs.append(opened.enter_context(closing(self.single())))
+            except Exception as error:
+                raise UserError(
+                    f"Copy {len(envs) + 1} of {self.name} could not be opened: {error!r}. "
+                    f"If no more can be open at once, set num_envs to {len(envs)}."
+                ) from error
+            opened.pop_all()
+        return envs
+
     @abstractmethod
     def vector(self, num_envs: int, threads: int = 1, processes: int = 0) -> VectorEnv:
         """Emulators run on `threads`. Other environments run in `processes`, or with none in this process."""
@@ -42,6 +61,19 @@ class EnvSource(ABC):
     @abstractmethod
     def rendering(self, max_steps: int | None = None) -> "EnvSource":
         """The same environments, with a `render` that gives RGB frames, and episodes of at most `max_steps`."""
+
+    def require_trainable(self) -> None:  # noqa: B027 (only a user's wrappers can be at fault)
+        """Refuses what would give a new run misleading scores."""
+
+    def for_run(self, *, channels_last: bool | None, life_loss_ends_episode: bool, share_frames: bool) -> Self:
+        """The same environments, read as a run's settings say. `channels_last` of None leaves that to the shape."""
+        source = copy.copy(self)
+        source.life_loss_ends_episode = life_loss_ends_episode
+        if channels_last is not None:
+            source.spaces = self.spaces.with_channels_last(channels_last)
+        if not (share_frames or self.has_emulators):
+            source.stack = 1
+        return source
 
     @property
     def families(self) -> list[str]:

@@ -7,11 +7,17 @@ import numpy as np
 from gymnasium import spaces
 
 from drl.core.errors import UserError
-from drl.core.records import Array
+from drl.core.records import Array, any_true
 from drl.envs.actions import UNBOUNDED, ContinuousActions, read_actions
+from drl.envs.observations import flatten, has_channels_last, read_array, read_state
 
 MAX_STATES = 10_000_000
 MAX_ACTIONS = 100_000
+MASK_KEY = "action_mask"  # in `info`, or in a Dict observation
+
+
+def has_mask_key(observation: gym.Space[Any]) -> bool:
+    return isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces
 
 
 class Spaces:
@@ -23,29 +29,31 @@ class Spaces:
 
     Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32.
     `num_actions` counts discrete actions, or the dimensions of continuous ones.
+    `channels_last` says how the environment lays out an image, where its shape should not decide.
     """
 
     kind: Literal["discrete", "image", "vector"]
     shape: tuple[int, ...]
     dtype: type[np.generic]
 
-    def __init__(self, observation: gym.Space[Any], action: gym.Space[Any]) -> None:
+    def __init__(self, observation: gym.Space[Any], action: gym.Space[Any], channels_last: bool | None = None) -> None:
         self.observation, self.actions = observation, read_actions(action)
         self.continuous = isinstance(self.actions, ContinuousActions)
         self.num_actions, self.first_action = self.actions.count, self.actions.first
-        self._description = {"observation": _describe(observation), "action": _describe(action)}
+        self._description: dict[str, Any] = {"observation": _describe(observation), "action": _describe(action)}
         if isinstance(action, spaces.Box):  # its bounds are part of the policy, so each is kept
             self._description["action"] |= {"low": action.low.tolist(), "high": action.high.tolist()}
         self.discrete_sizes = _discrete_sizes(observation)  # empty unless every part is discrete
         self.scale, self.channels_last = 1.0, False
         self.kind, self.dtype = "vector", np.float32
+        self.observes_mask = has_mask_key(observation) and not self.continuous
 
         if isinstance(observation, spaces.Discrete):
             self.kind, self.shape, self.dtype = "discrete", (1,), np.int64
         else:
             self.shape = (spaces.flatdim(observation),)
         if isinstance(observation, spaces.Box):
-            self._read_box(observation)
+            self._read_box(observation, channels_last)
 
         if self.num_actions > MAX_ACTIONS or spaces.flatdim(observation) > MAX_STATES:
             raise UserError(
@@ -53,14 +61,15 @@ class Spaces:
                 f"and {MAX_STATES:,} states or numbers in an observation."
             )
 
-    def _read_box(self, box: spaces.Box) -> None:
+    def _read_box(self, box: spaces.Box, channels_last: bool | None) -> None:
         if box.dtype in (np.uint8, np.bool_):
             self.dtype, self.scale = np.uint8, 1 / max(1, int(box.high.max()))
         if len(box.shape) == 2 and self.dtype == np.uint8:
             self.kind, self.shape = "image", (1, *box.shape)
         elif len(box.shape) in (3, 4):
             image = box.shape[-3:]
-            self.channels_last = image[2] < image[0]
+            self.channels_last = has_channels_last(image) if channels_last is None else channels_last
+            self._description["channels_last"] = self.channels_last
             height, width = image[:2] if self.channels_last else image[1:]
             self.kind, self.shape = "image", (box.low.size // (height * width), height, width)
 
@@ -83,39 +92,46 @@ class Spaces:
         return [(low, high) for low, high in bounds.tolist()] if (np.abs(bounds) < UNBOUNDED).all() else []
 
     def encode(self, observation: Any) -> Array:
-        """One observation as the environment gives it, in `shape` and `dtype`."""
+        """One observation as the environment gives it, in `shape` and `dtype`. It may share that one's memory."""
         space = self.observation
         if isinstance(space, spaces.Box):
-            array = np.asarray(observation, self.dtype)
+            array = read_array(observation, space)
             if array.shape != space.shape:
                 raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
             if array.shape == self.shape and not self.channels_last:
                 return array
             return (np.moveaxis(array, -1, -3) if self.channels_last else array).reshape(self.shape)
         if isinstance(space, spaces.Discrete):
-            number = np.asarray(observation)
-            if number.size != 1 or not 0 <= (state := number.item() - space.start) < space.n or state % 1:
-                raise UserError(f"Expected an observation in {space}, but got {observation!r}.")
-            return np.array([state], np.int64)
-        return np.asarray(spaces.flatten(space, observation), np.float32)
+            return np.array([read_state(observation, int(space.start), int(space.n))], np.int64)
+        return flatten(space, observation)
 
     def read_mask(self, mask: Any) -> Array:
         """An action mask as booleans. `None` allows every action."""
         if mask is None:
             return np.ones(self.num_actions, bool)
-        legal = np.asarray(mask, bool)
+        given = np.asarray(mask)
+        legal = given.astype(bool)
         if legal.shape != (self.num_actions,):
             raise UserError(f"Expected an action mask of shape ({self.num_actions},), but got {legal.shape}.")
+        if given.dtype != bool and any_true(given != legal):
+            raise UserError(
+                f"An action mask holds True or 1 for a legal action and False or 0 for the rest, not {mask!r:.100}."
+            )
         if not np.count_nonzero(legal):
             raise UserError("The action mask allows no action. End the episode there, or allow one.")
         return legal
 
     def matches(self, other: Self) -> bool:
         """Whether a network made for one fits the other. The bounds of observations do not matter."""
+        if self.kind == "image" and self.observation.shape == other.observation.shape:
+            other = other.with_channels_last(self.channels_last)
         fields = ("kind", "shape", "dtype")
         same_states = self.kind != "discrete" or self.observation == other.observation
         same_actions = self._description["action"] == other._description["action"]
         return same_states and same_actions and all(getattr(self, field) == getattr(other, field) for field in fields)
+
+    def with_channels_last(self, channels_last: bool) -> Self:
+        return type(self)(self.observation, self.actions.space, channels_last)
 
     def __str__(self) -> str:
         observations = self.observation if self.kind == "discrete" else f"{self.kind}s of shape {self.shape}"
@@ -126,7 +142,10 @@ class Spaces:
 
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Self:
-        return cls(_rebuild(description["observation"]), _rebuild(description["action"]))
+        shape = description["observation"].get("shape", ())
+        shorter_end_is_last = len(shape) >= 3 and shape[-1] < shape[-3]  # the rule of formats 1 and 2
+        channels_last = description.get("channels_last", shorter_end_is_last)
+        return cls(_rebuild(description["observation"]), _rebuild(description["action"]), channels_last)
 
 
 def _discrete_sizes(space: gym.Space[Any]) -> list[int]:

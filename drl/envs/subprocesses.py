@@ -1,14 +1,15 @@
-"""Gymnasium environments that step in worker processes."""
+"""Environments that step in worker processes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from drl.core.generators import seed_globals
 from drl.core.records import Array
 from drl.core.workers import Worker, close_all
-from drl.envs.gym import Env, GymVector
 from drl.envs.spaces import Spaces
 from drl.envs.vector import Outcome, VectorEnv
 
@@ -16,20 +17,31 @@ from drl.envs.vector import Outcome, VectorEnv
 class SubprocessVector(VectorEnv):
     """Shares the environments out among processes, which step between `send` and `recv`.
 
-    The results are those of one `GymVector`. The round trip pays once a step takes about a millisecond.
+    The results are those of one batch in this process. The round trip pays once a step takes about a millisecond.
     """
 
-    def __init__(self, make: Callable[[], Env], num_envs: int, spaces: Spaces, processes: int) -> None:
+    def __init__(
+        self, make: Callable[[int], VectorEnv], num_envs: int, spaces: Spaces, processes: int, stack: int = 1
+    ) -> None:
+        """`make` is called in each worker, with the size of its share."""
+        self.stack = stack
         super().__init__(num_envs, spaces)
         self._shares = np.array_split(np.arange(num_envs), min(processes, num_envs))
         self._workers = [Worker(partial(_stepping, make, len(share))) for share in self._shares]
+        self._restoring: list[Any] | None = None
+
+    def restore_carried(self, carried: list[Any]) -> None:
+        self._restoring = carried
 
     def _send(self, actions: Array, restarting: Array, seeds: Array | None) -> None:
         for worker, share in zip(self._workers, self._shares, strict=True):
-            worker.ask((actions[share], None if seeds is None else seeds[share]))
+            carried = self._restoring and [self._restoring[i] for i in share]
+            worker.ask((actions[share], None if seeds is None else seeds[share], carried))
+        self._restoring = None
 
     def _recv(self) -> Outcome:
-        answers = [worker.answer() for worker in self._workers]
+        answers, carried = zip(*(worker.answer() for worker in self._workers), strict=True)
+        self.carried = [noted for share in carried for noted in share]
         return Outcome(*map(np.concatenate, zip(*answers, strict=True)))
 
     def close(self) -> None:
@@ -37,11 +49,16 @@ class SubprocessVector(VectorEnv):
 
 
 @contextmanager
-def _stepping(make: Callable[[], Env], count: int) -> Iterator[Callable[[tuple[Array, Array | None]], list[Array]]]:
-    def step(orders: tuple[Array, Array | None]) -> list[Array]:
-        envs.send(*orders)
+def _stepping(make: Callable[[int], VectorEnv], count: int) -> Iterator[Callable[[Any], Any]]:
+    def step(orders: tuple[Array, Array | None, list[Any] | None]) -> tuple[list[Array], list[Any]]:
+        actions, seeds, carried = orders
+        if envs.latest is None and seeds is not None:  # so that an environment that draws from them repeats
+            seed_globals(np.random.default_rng(seeds))
+        if carried:
+            envs.restore_carried(carried)
+        envs.send(actions, seeds)
         time_step = envs.recv()
-        return [getattr(time_step, field) for field in Outcome._fields]
+        return [getattr(time_step, field) for field in Outcome._fields], envs.carried
 
-    with closing(GymVector([make() for _ in range(count)])) as envs:
+    with closing(make(count)) as envs:
         yield step

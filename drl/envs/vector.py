@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     life_lost: Array
+    score: Array | None = None  # where the environment reports one, and NaN where it is the sum of rewards
 
 
 class VectorEnv(ABC):
@@ -45,6 +46,10 @@ class VectorEnv(ABC):
         self._actions_shape = (num_envs, *spaces.actions.shape)
         self.latest: TimeStep | None = None
         self.restarting: Array | None = None  # of the step under way: which environments open an episode
+        self.carried: list[Any] = [None] * num_envs  # what `CarriedState` noted at each one's latest seeded reset
+
+    def restore_carried(self, carried: list[Any]) -> None:  # noqa: B027 (emulators carry nothing)
+        """Between `recv` and `send`: each environment's next seeded reset starts from this."""
 
     def reset(self, seeds: Sequence[int] | Array) -> TimeStep:
         """Starts a new episode everywhere, with one seed for each environment."""
@@ -82,13 +87,15 @@ class VectorEnv(ABC):
         if self.restarting is None:
             raise RuntimeError("recv was called without send")
         first, self.restarting = self.restarting, None
-        observation, mask, action, reward, terminated, truncated, life_lost = self._recv()
+        observation, mask, action, reward, terminated, truncated, life_lost, reported = self._recv()
         if self.latest is None:
             score, length = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         else:
             score, length = self.latest.score + reward, self.latest.length + 1
         if any_true(first):
             score[first], length[first] = 0, 0
+        if reported is not None:
+            score = np.where(np.isnan(reported), score, reported)
         self.latest = TimeStep(
             observation, mask, action, reward, first, terminated, truncated, life_lost, score, length
         )

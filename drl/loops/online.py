@@ -1,5 +1,7 @@
 """The loop of agents that learn from each step as it happens."""
 
+import copy
+import json
 import math
 import zlib
 from collections.abc import Iterator, Sequence
@@ -8,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from drl.agents.classic import ClassicAgent, Decision, Trail
-from drl.core.errors import NumericalError
 from drl.core.records import Episode, State
 from drl.core.schedules import Schedule
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import Spaces
+from drl.envs.carried import CarriedState, lost_contents
+from drl.envs.conventions import episode_score, finite_reward
 from drl.envs.gym import Env, require_separate
 
 # Schedules advance, and the next environment takes over, this often.
@@ -35,14 +38,16 @@ class OnlineLoop:
         step_size: Schedule,
         total_steps: int,
         rng: np.random.Generator,
+        clip_rewards: bool = False,
     ) -> None:
         require_separate(envs)
         self.agent = agent
         self.steps = 0
-        self.diverged = 0  # environments that did not come back to their saved state, and were restarted
+        self.diverged = 0  # environments that did not come back to their saved state
         self._epsilon, self._step_size = epsilon, step_size
         self._total_steps, self._rng = total_steps, rng
-        self._players = [_Player(env, spaces, agent, rng) for env in envs]
+        self._players = [_Player(env, spaces, agent, rng, clip_rewards) for env in envs]
+        self._open = list(envs)
 
     @property
     def updates(self) -> int:
@@ -68,8 +73,8 @@ class OnlineLoop:
         return self.agent.take_metrics() | {"epsilon": self.agent.epsilon, "learning_rate": self.agent.step_size}
 
     def close(self) -> None:
-        for player in self._players:
-            player.env.close()
+        while self._open:
+            self._open.pop(0).close()
 
     def state_dict(self) -> State:
         return {
@@ -89,8 +94,11 @@ class OnlineLoop:
 class _Player:
     """One environment and the episode under way in it. It is saved as a seed and the actions since."""
 
-    def __init__(self, env: Env, spaces: Spaces, agent: ClassicAgent, rng: np.random.Generator) -> None:
+    def __init__(
+        self, env: Env, spaces: Spaces, agent: ClassicAgent, rng: np.random.Generator, clip_rewards: bool
+    ) -> None:
         self.env, self._spaces, self._agent, self._rng = env, spaces, agent, rng
+        self._clip_rewards, self._carried = clip_rewards, CarriedState(env)
         self._known_masks: dict[bytes, tuple[int, ...]] = {}
         self._every_action = tuple(range(spaces.num_actions))
         self._seed, self._journal = 0, list[int]()
@@ -109,7 +117,7 @@ class _Player:
         step, first_action, legal_actions = self.env.step, self._spaces.first_action, self._legal_actions
         decide, learn, trail, journal = self._agent.decide, self._agent.learn, self._trail, self._journal
         decision, score, length = self._decision, self._score, self._length
-        observation, episodes = self._observation, list[Episode]()
+        observation, episodes, clips = self._observation, list[Episode](), self._clip_rewards
         for number in step_numbers:
             if decision is None:
                 self.waiting = number, episodes, None, score, length, observation
@@ -118,24 +126,29 @@ class _Player:
                 decision, score, length = decide(observation, legal_actions(info)), 0.0, 0
             self.waiting = number, episodes, decision, score, length, observation
             observation, given, terminated, truncated, info = step(decision[2] + first_action)
-            if not math.isfinite(reward := float(given)):
-                raise NumericalError(f"the environment gave a reward of {reward}")
+            try:
+                reward = float(given)
+            except (TypeError, ValueError):
+                reward = math.nan
+            if not math.isfinite(reward):
+                reward = finite_reward(given)  # which reads an array of one, and names anything else
             self.waiting = None
             journal.append(decision[2])
             score, length, last = score + reward, length + 1, terminated or truncated
             following = None if terminated else decide(observation, legal_actions(info, truncated))
-            learn(trail, decision, reward, following, last)
+            learn(trail, decision, max(-1.0, min(1.0, reward)) if clips else reward, following, last)
             decision = None if last else following
             if last:
-                episodes.append(Episode(number, score, length))
-        self._decision, self._score, self._length, self._observation = decision, score, length, observation
+                episodes.append(Episode(number, episode_score(info, score), length))
+        self._decision, self._score, self._length = decision, score, length
+        self._observation = copy.deepcopy(observation)  # environments may share the array, and write to it
         return episodes
 
     def _reset(self) -> tuple[Any, dict[str, Any]]:
         if 0 < len(self._journal) < _RESEED_STEPS:
             return self.env.reset()
         self._rng_before_reset = self._rng.bit_generator.state
-        opening = self.env.reset(seed=(seed := int(self._rng.integers(ENV_SEED_LIMIT))))
+        opening = self._carried.reset(seed := int(self._rng.integers(ENV_SEED_LIMIT)))
         self._seed, self._rng_before_reset = seed, None
         self._journal.clear()
         return opening
@@ -166,6 +179,7 @@ class _Player:
         return {
             "seed": self._seed,
             "journal": np.array(self._journal, np.int32),
+            "carried": json.dumps(self._carried.noted),
             "fingerprint": self._fingerprint(),
             "episode": [self._decision, self._score, self._length],
             "traces": list(self._trail.traces.items()),
@@ -177,19 +191,24 @@ class _Player:
         self._seed, self._journal = state["seed"], state["journal"].tolist()
         self._decision, self._score, self._length = state["episode"]
         self._trail = Trail(dict(state["traces"]), list(state["visits"]))
+        self._carried.restore(carried := json.loads(state.get("carried", "null")))
         ended, score = True, 0.0
         for number, action in enumerate(self._journal):
             if ended:
-                (_, info), score = self.env.reset(seed=None if number else self._seed), 0.0
+                (_, info), score = self.env.reset() if number else self._carried.reset(self._seed), 0.0
             if action not in self._legal_actions(info):
                 break
             self._observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
-            ended, score = terminated or truncated, score + float(reward)
+            ended, score = terminated or truncated, score + finite_reward(reward)
         else:
             if ended and self._decision is not None:  # it was saved between a reset and the first step
-                (self._observation, _), score = self.env.reset(seed=None if self._journal else self._seed), 0.0
+                (self._observation, _), score = (
+                    self.env.reset() if self._journal else self._carried.reset(self._seed),
+                    0.0,
+                )
                 ended = False
             if (self._fingerprint(), score, ended) == (state["fingerprint"], self._score, self._decision is None):
-                return True
+                self._observation = copy.deepcopy(self._observation)
+                return not lost_contents(carried, self._carried.noted)
         self._abandon_episode()
         return False

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from drl.envs.actions import ContinuousActions
+from drl.envs.spaces import MASK_KEY
 from drl.nets import ActorCriticNetwork
 from drl.nets.moments import reward_scale
 from drl.ops.distributions import Gaussian
@@ -36,6 +37,8 @@ class Deployed(nn.Module):
         self._reward_scale = reward_scale(self.network)
 
     def forward(self, parts: list[Tensor], mask: Tensor | None) -> dict[str, Tensor]:
+        if mask is not None and self._spaces.observes_mask:
+            mask = mask & (parts[list(self.parts).index(f"observation.{MASK_KEY}")] != 0)
         outputs = self.network(self._encode(parts), None if self._config.predicts else mask)
         if self._config.predicts:
             action = {"action": self.followed(parts, mask)["action"]} if self.followed else {}

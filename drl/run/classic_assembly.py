@@ -57,13 +57,14 @@ def build_trainer(config: ClassicConfig, source: EnvSource, followed: Policy | N
     agent = _build_agent(config, source, function, _feature_function(encoder, spaces), followed)
     random_policy = config.predicts and followed is None
     loop = OnlineLoop(
-        [source.single() for _ in range(config.num_envs)],
+        source.several(config.num_envs),
         spaces,
         agent,
         epsilon=config.schedule(1.0 if random_policy else settings.epsilon),
         step_size=config.schedule(settings.step_size),
         total_steps=config.steps,
         rng=generator(config.seed, Stream.ENVIRONMENTS),
+        clip_rewards=config.clip_rewards,
     )
     return Trainer(loop, policy, torch.device("cpu"), torch_threads=1, checkpoint_bytes=size, followed=followed)
 

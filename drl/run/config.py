@@ -21,12 +21,14 @@ class Config(Section):
     description: str = ""
     algorithm: str
     env: str
-    protocol: Literal["sticky", "classic", "none"]
+    protocol: Literal["sticky", "classic", "custom", "none"]
     max_episode_steps: Positive
     steps: Positive
     horizon_steps: Positive
     seed: Count = 0
     gamma: Probability = 0.99
+    clip_rewards: bool = Field(default_factory=lambda earlier: earlier.get("protocol") != "none")
+    life_loss_ends_episode: bool = Field(default_factory=lambda earlier: earlier.get("protocol") == "classic")
     num_envs: Annotated[Positive, Field(le=MAX_ENVS)]
     network: str
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
@@ -51,6 +53,12 @@ class Config(Section):
     def _evaluation_applies(self) -> Self:
         if self.eval.sample and not isinstance(self, ActorCriticConfig):
             raise ValueError("eval.sample is for policy gradients. Q agents have eval.epsilon")
+        return self
+
+    @model_validator(mode="after")
+    def _has_lives_to_lose(self) -> Self:
+        if self.life_loss_ends_episode and (self.protocol == "none" or isinstance(self, ClassicConfig)):
+            raise ValueError("life_loss_ends_episode is for deep agents on Atari")
         return self
 
     def to_toml(self) -> str:
@@ -90,8 +98,6 @@ class DeepConfig(Config):
             raise ValueError("--explain is for one-step classic agents, such as q-learning")
         if self.network != "impala" and (self.model.width > 1 or self.model.spectral_norm or self.model.pool):
             raise ValueError("model.width, model.spectral_norm and model.pool are for --network impala")
-        if self.machine.env_processes and self.protocol != "none":
-            raise ValueError("machine.env_processes is for Python environments: emulators have threads of their own")
         return self
 
 
@@ -154,6 +160,7 @@ class ClassicConfig(Config):
     algorithm: Literal["q-learning", "sarsa", "expected-sarsa", "monte-carlo", "td-prediction", "mc-prediction"]
     network: Literal["tabular", "linear"]
     device: Literal["auto", "cpu"] = "auto"
+    life_loss_ends_episode: bool = False
     classic: sections.Classic
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from drl.core.errors import UserError
 from drl.core.formatting import format_number
+from drl.core.generators import seeded_globals
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.envs.gym import Env, require_finite
@@ -61,7 +62,7 @@ class Evaluator:
 
     def __init__(self, source: EnvSource, cores: int, parallel: int = _PARALLEL_EPISODES) -> None:
         self._source, self._cores, self._parallel = source, cores, parallel
-        self._emulators: dict[int, EmulatorSlots] = {}  # by their number; kept, since they are slow to build
+        self._kept: dict[tuple[int, bool], Slots] = {}
 
     def evaluate(
         self,
@@ -84,22 +85,15 @@ class Evaluator:
         require_playable(epsilon, source.spaces)
         epsilon = 1.0 if policy.is_random else epsilon
         skip_waits = source.waits_for_player and not sample  # a policy that samples may end the wait at any step
-        count, threads = (
-            min(episodes, self._parallel),
-            machine.torch_threads(self._cores, policy.device, policy.network),
-        )
-        idle, steps = list(range(count)), 0
+        threads = machine.torch_threads(self._cores, policy.device, policy.network)
         played: list[Playing] = []
         playing: list[Playing] = []
-        with ExitStack() as stack:
-            stack.enter_context(machine.torch_settings(threads, tf32=False))
-            slots: Slots
-            if source.has_emulators and not watch:
-                if count not in self._emulators:
-                    self._emulators[count] = EmulatorSlots(source, count, self._cores)
-                slots = self._emulators[count]
-            else:  # new ones each time: what an environment keeps across resets must not tie a score to earlier ones
-                slots = singles = stack.enter_context(closing(GymSlots(source, count, policy.spaces)))
+        with (
+            machine.torch_settings(threads, tf32=False),
+            seeded_globals(generator(seed, Stream.GLOBALS), policy.device),  # for users' code that draws from them
+            self._slots(min(episodes, self._parallel), policy.spaces, rendering=watch is not None) as slots,
+        ):
+            idle, steps = list(range(slots.count)), 0
             while playing or len(played) < episodes:
                 check_in()
                 if progress:
@@ -114,16 +108,26 @@ class Evaluator:
                 advanced, playing = playing, [episode for episode in playing if not episode.over]
                 _choose_actions(policy, playing, sample)
                 if watch:
+                    assert isinstance(slots, GymSlots)
                     for episode in advanced:
-                        watch(episode, singles.envs[episode.slot])
+                        watch(episode, slots.envs[episode.slot])
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
         capped, skipped = sum(episode.capped for episode in played), sum(episode.skipped_steps for episode in played)
         return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped)
 
+    def _slots(self, count: int, spaces: Spaces, rendering: bool) -> AbstractContextManager[Slots]:
+        source = self._source
+        if not source.has_plain_resets:  # what outlives a reset would tie a score to the evaluations before it
+            return closing(GymSlots(source, count, spaces))
+        key = count, source.has_emulators and not rendering
+        if key not in self._kept:  # emulators and large mazes are slow to build
+            self._kept[key] = EmulatorSlots(source, count, self._cores) if key[1] else GymSlots(source, count, spaces)
+        return nullcontext(self._kept[key])
+
     def close(self) -> None:
-        for emulators in self._emulators.values():
-            emulators.close()
+        for slots in self._kept.values():
+            slots.close()
 
 
 def _choose_actions(policy: Policy, playing: list[Playing], sample: bool) -> None:

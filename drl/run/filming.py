@@ -1,7 +1,11 @@
 """Filming the very episodes that are scored, optionally with what the agent thinks beside them."""
 
-from contextlib import closing
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -20,6 +24,8 @@ from drl.run.video import video_file
 _SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _PANEL_WIDTH, _ROW_HEIGHT, _MARGIN = 220, 20, 8
 _BACKGROUND, _TEXT, _BAR, _CHOSEN_BAR = "#15181d", "#e8e8e8", "#3a4656", "#2f7dd1"
+# Not SDL's "dummy" driver: highway-env takes that as a sign to draw nothing, its observations included.
+_HEADLESS = {"MUJOCO_GL": "egl", "SDL_VIDEODRIVER": "offscreen"}
 
 
 def film(policy: Policy, source: EnvSource, path: Path, settings: Eval, seed: int, overlay: bool = False) -> Evaluation:
@@ -27,15 +33,46 @@ def film(policy: Policy, source: EnvSource, path: Path, settings: Eval, seed: in
     panel = _Panel(policy, source) if overlay else None
 
     def shoot(episode: Playing, env: Env) -> None:
-        frame = np.asarray(env.render())
-        if frame.ndim != 3 or frame.dtype.kind not in "iu":
-            raise UserError(f"{source.name} says that it renders, but its render() gave no RGB image of bytes.")
+        frame = _rgb_bytes(env.render(), source.name)
         if (zoom := -(-_SMALLEST_SIDE // min(frame.shape[:2]))) > 1:
             frame = frame.repeat(zoom, 0).repeat(zoom, 1)
         add(np.hstack([frame, panel.draw(episode, len(frame))]) if panel else frame)
 
-    with video_file(path, source.frames_per_second) as add, closing(Evaluator(source, 1, parallel=1)) as evaluator:
+    with (
+        _without_a_display(),
+        video_file(path, source.frames_per_second) as add,
+        closing(Evaluator(source, 1, parallel=1)) as evaluator,
+    ):
         return evaluator.evaluate(policy, settings.episodes, seed, settings.epsilon, settings.sample, watch=shoot)
+
+
+@contextmanager
+def _without_a_display() -> Iterator[None]:
+    """MuJoCo's default opens a window, and aborts if it cannot. The process's settings come back afterwards."""
+    headless = sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}
+    added = _HEADLESS.keys() - os.environ.keys() if headless else set()
+    os.environ.update({name: _HEADLESS[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _rgb_bytes(rendered: Any, name: str) -> Array:
+    """From grey, RGB or RGBA. Floats and flags run to 1 unless some are brighter, and 16-bit numbers to 65,535."""
+    frame = np.atleast_3d(rendered) if np.ndim(rendered) == 2 else np.asarray(rendered)
+    if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or frame.dtype.kind not in "biuf":
+        raise UserError(f"{name} says that it renders, but its render() gave no RGB image.")
+    frame = frame.repeat(3, 2) if frame.shape[2] == 1 else frame[..., :3]
+    if frame.dtype == np.uint8:
+        return frame
+    levels = np.nan_to_num(frame.astype(np.float32))
+    if frame.dtype.kind in "bf" and levels.max() < 2:  # with room for rounding above 1
+        levels *= 255
+    elif frame.dtype == np.uint16 and levels.max() > 255:
+        levels /= 257
+    return levels.round().clip(0, 255).astype(np.uint8)
 
 
 class _Panel:

@@ -6,11 +6,13 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import EnvSource, Spaces
 from drl.envs.atari import emulator_seed
-from drl.envs.gym import finite_reward, require_separate
+from drl.envs.conventions import episode_score, finite_reward
+from drl.envs.gym import Env, require_separate
 from drl.envs.vector import NO_SEED
 from drl.memory import FrameStack
 from drl.ops.masks import epsilon_greedy
@@ -53,8 +55,14 @@ class Playing:
             self.length, self.skipped_steps = self.length + skipped, self.skipped_steps + skipped
 
 
+class NoEnvironment(UserError):
+    """Not even one could be opened for an evaluation."""
+
+
 class Slots(Protocol):
     """Environments in which episodes are played side by side, one in each."""
+
+    count: int
 
     def advance(self, episodes: Sequence[Playing]) -> None:
         """Starts each episode, or takes its next step."""
@@ -63,9 +71,18 @@ class Slots(Protocol):
 
 
 class GymSlots:
+    """As many as `count` environments, or as the simulator allows: a robot or a licence may allow only one."""
+
     def __init__(self, source: EnvSource, count: int, spaces: Spaces) -> None:
-        self.envs, self._spaces = [source.single() for _ in range(count)], spaces
+        self.envs, self._spaces = list[Env](), spaces
+        try:
+            while len(self.envs) < count:
+                self.envs.append(source.single())
+        except Exception as error:
+            if not self.envs:
+                raise NoEnvironment(f"Cannot open {source.name} to evaluate in: {error!r}.") from error
         require_separate(self.envs)
+        self.count = len(self.envs)
 
     def advance(self, episodes: Sequence[Playing]) -> None:
         spaces = self._spaces
@@ -76,8 +93,10 @@ class GymSlots:
             else:
                 observation, reward, terminated, truncated, info = env.step(spaces.actions.for_env(episode.action())[0])
                 episode.record(finite_reward(reward), terminated, truncated)
-            if not episode.over:
-                episode.see(spaces.encode(observation), spaces.read_mask(info.get("action_mask")))
+            if episode.over:
+                episode.score = episode_score(info, episode.score)
+            else:  # a copy, since environments may share the array
+                episode.see(spaces.encode(observation).copy(), spaces.read_mask(info.get("action_mask")))
 
     def close(self) -> None:
         for env in self.envs:
@@ -92,6 +111,7 @@ class EmulatorSlots:
     """
 
     def __init__(self, source: EnvSource, count: int, cores: int) -> None:
+        self.count = count
         self._shares = [slice(start, min(start + cores, count)) for start in range(0, count, cores)]
         self._groups = [source.vector(share.stop - share.start, threads=cores) for share in self._shares]
         frame_shape, dtype = self._groups[0].frame_shape, source.spaces.dtype
@@ -100,7 +120,7 @@ class EmulatorSlots:
         self._all_legal = source.spaces.read_mask(None)
 
     def advance(self, episodes: Sequence[Playing]) -> None:
-        count = len(self._frames)
+        count = self.count
         actions, seeds, rewards = np.zeros(count, np.int64), np.full(count, NO_SEED), np.zeros(count)
         in_use, terminated, truncated = np.zeros((3, count), bool)
         for episode in episodes:

@@ -14,6 +14,8 @@ from drl.core.errors import UserError
 from drl.core.records import Array, State
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
+from drl.envs.gym import all_finite
+from drl.envs.spaces import MASK_KEY
 from drl.nets import ActorCriticNetwork
 from drl.nets.moments import reward_scale
 from drl.ops.masks import epsilon_greedy
@@ -28,6 +30,8 @@ from drl.run.storage import read_tree, write_tree
 @dataclass(eq=False, repr=False)
 class Policy:
     """Takes one observation as the environment gives it, and optionally its `info["action_mask"]`.
+
+    A mask that is part of a Dict observation is read from there.
 
     A prediction run's network gives v alone. It acts as the policy that it `followed`, or else at random.
     """
@@ -52,10 +56,11 @@ class Policy:
 
     def act(self, observation: Any, mask: Any = None, *, sample: bool = False) -> Any:
         """The best legal action, as the environment takes it. With `sample`, an actor-critic draws one instead."""
-        masks = self.spaces.read_mask(mask)[None] if mask is not None or self.is_random else None
-        actions = self.actions(self._batch_of_one(observation), masks, [self._rng] if sample else None)
-        if masks is not None and self.is_random:
-            actions = epsilon_greedy(actions, masks, 1.0, self._rng)
+        encoded, masks = self._batch_of_one(observation), self._masks_for_one(observation, mask)
+        actions = self.actions(encoded, masks, [self._rng] if sample else None)
+        if self.is_random:
+            legal = self.spaces.read_mask(None)[None] if masks is None else masks
+            actions = epsilon_greedy(actions, legal, 1.0, self._rng)
         return self.spaces.actions.for_env(actions)[0]
 
     def value(self, observation: Any, mask: Any = None) -> float:
@@ -109,11 +114,18 @@ class Policy:
             return function(torch.from_numpy(encoded).to(self.device), mask).cpu().numpy()
 
     def _outputs_for_one(self, observation: Any, mask: Any) -> Array:
-        masks = None if mask is None else self.spaces.read_mask(mask)[None]
-        return self.outputs(self._batch_of_one(observation), masks)[0]
+        return self.outputs(self._batch_of_one(observation), self._masks_for_one(observation, mask))[0]
+
+    def _masks_for_one(self, observation: Any, mask: Any) -> Array | None:
+        if mask is None and self.spaces.observes_mask and np.any(observation[MASK_KEY]):  # a final state may allow none
+            mask = observation[MASK_KEY]
+        return None if mask is None else self.spaces.read_mask(mask)[None]
 
     def _batch_of_one(self, observation: Any) -> Array:
-        return np.array([self.spaces.encode(observation)])
+        batch = self.spaces.encode(observation)[None].copy()
+        if not all_finite(batch):
+            raise UserError("The observation has a NaN or an infinity in it.")
+        return batch
 
     def require_fit(self, source: EnvSource) -> None:
         if not self.spaces.matches(source.spaces):

@@ -7,6 +7,7 @@ from typing import Any
 from drl.core.errors import UserError
 from drl.envs import EnvFunction, EnvSource, find_env
 from drl.envs.names import import_requested, module_list, module_of
+from drl.envs.substitutes import find_substitute
 from drl.run.config import ActorCriticConfig, ClassicConfig, Config
 from drl.run.evaluation import require_playable
 from drl.run.machine import choose_device
@@ -110,16 +111,13 @@ def saved_source(
 ) -> EnvSource:
     """The environment that a saved file names, or one that the user names in its place.
 
-    The saved options and step limit go with the saved environment, and from one Atari id to another.
+    The saved options and step limit carry over to that one, unless it replaces them or cannot take them.
     """
+    import_requested(imports)
     if env is None:
         require_permission(config.env, imports)
-        return _find_source(config.env, config.model_dump(), imports)
-    source = _find_source(env, {}, imports)
-    same_kind = source.protocol is not None and config.protocol != "none"
-    if same_kind or source.name.rpartition(":")[2] == config.env.rpartition(":")[2]:
-        return _find_source(env, merge(config.model_dump(), {"env_options": source.options}), imports)
-    return source
+        return find_env(config.env, config.env_options, config.max_episode_steps, as_saved=True)
+    return find_substitute(env, config.env, config.env_options, config.max_episode_steps)
 
 
 def require_permission(env: Any, imports: Collection[str]) -> None:

@@ -105,7 +105,7 @@ def _build_loop(
         source.spaces.shape,
         source.spaces.dtype,
         wait_steps=config.longest_wait,
-        clip_rewards=source.protocol is not None,
+        clip_rewards=config.clip_rewards,
         device=agent.device,
     )
     return RolloutLoop(

@@ -17,6 +17,7 @@ from drl.run import machine
 from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config, DQNConfig, RolloutConfig
+from drl.run.env_settings import configure_source
 from drl.run.evaluation import Evaluator
 from drl.run.events import EventLog
 from drl.run.folder import Run, RunFolder
@@ -48,6 +49,9 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
             display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on, give {further}.")
             return folder.result(config, record.summary())
 
+        source = configure_source(source, config, Spaces.from_json(saved["spaces"]) if saved else None)
+        if not saved:
+            source.require_trainable()
         if config.eval.clip_steps:
             require_extra("video", "imageio_ffmpeg")
             source.rendering()  # refuses one that cannot be filmed
@@ -129,6 +133,7 @@ def _restore(loop: Loop, saved: State, display: ProgressDisplay) -> None:
     loop.load_state_dict(saved.pop("loop"))
     if loop.diverged:
         display.say(
-            f"The environment is not deterministic: {loop.diverged} did not repeat their saved episodes. Those "
-            "count as truncated, and new ones start. Training goes on, but not bit for bit."
+            f"The environment is not deterministic: {loop.diverged} did not come back to their saved state. Their "
+            "randomness is not all from self.np_random, or more than numbers outlives their resets. An episode that "
+            "did not repeat counts as truncated. Training goes on, but perhaps not bit for bit."
         )

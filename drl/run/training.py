@@ -1,5 +1,6 @@
 """A run from start to finish: between the loop's turns it logs, evaluates, saves, and decides when to stop."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -20,6 +21,7 @@ from drl.run.events import EventLog
 from drl.run.folder import RunFolder, command_for
 from drl.run.forecast import Forecast
 from drl.run.monitor import Monitor
+from drl.run.playing import NoEnvironment
 from drl.run.policy import Policy
 from drl.run.progress import ProgressDisplay
 from drl.run.signals import EnvironmentHung, StopRequest, StopRequested, deferred_signals
@@ -87,6 +89,7 @@ class Training:
         self._saved_at, self._saved_time = self._loop.steps, time.monotonic()
         self._lone_policy_at: int | None = None  # the step of a policy that was saved without the state
         self._evaluating = self._salvaged = False
+        self._can_evaluate = True
         self._forecast = Forecast(self.config, self._loop.updates)
         self._best_score = Policy.load(self.folder.best).score if self.folder.best.exists() else None
         self._machine = machine.describe(self.trainer.device)
@@ -195,9 +198,27 @@ class Training:
             return
         score = self._evaluate(stop)
         record.goal_reached = min(recent, score) if score >= goal else None
-        record.goal_checked_at = record.rested_at  # a miss is not retried until training has made up for it
+        # A miss is not retried until training has made up for it.
+        record.goal_checked_at = max(record.rested_at, self._loop.steps)
 
     def _evaluate(self, stop: StopRequest) -> float:
+        """A simulator that can be open only once is evaluated in at the end, when training has let go of it."""
+        if self._loop.steps >= self.config.steps:
+            with suppress(NoEnvironment):
+                return self._play_episodes(stop)
+            self._loop.close()
+            return self._play_episodes(stop)
+        if self._can_evaluate:
+            try:
+                return self._play_episodes(stop)
+            except NoEnvironment as error:
+                self._can_evaluate = self._evaluating = False
+                self.display.say(
+                    f"{error} So the only evaluation will be at the end, and no goal stops the run sooner."
+                )
+        return -math.inf
+
+    def _play_episodes(self, stop: StopRequest) -> float:
         steps, settings, record = self._loop.steps, self.config.eval, self.record
         if record.evaluated_at == steps and record.score is not None:
             return record.score

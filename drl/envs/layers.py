@@ -1,0 +1,25 @@
+"""An environment as a stack of wrappers round a core, some of them a library's and some the user's."""
+
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+
+Env: TypeAlias = gym.Env[Any, Any]
+
+
+def layers(env: Env) -> list[Env]:
+    """From the outermost wrapper to the core."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def is_users(thing: object) -> bool:
+    """Whether its class comes from code whose behaviour drl does not know."""
+    return type(thing).__module__.partition(".")[0] not in ("drl", "gymnasium", "ale_py")
+
+
+def has_plain_resets(env: Env) -> bool:
+    """Whether a seeded reset is known to leave nothing of earlier episodes. Box2D's worlds, for one, keep some."""
+    plain_cores = ("drl.", "gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "gymnasium.envs.mujoco")
+    return type(env.unwrapped).__module__.startswith(plain_cores) and not any(
+        is_users(layer) or hasattr(layer, "update_running_mean") for layer in layers(env)
+    )

@@ -1,0 +1,113 @@
+"""Environments that remember earlier episodes, draw on other randomness, or can be open only once."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from support import assert_same_state, curve
+from test_conventions import RECIPES, Signs, train
+
+import drl
+
+NOTE = "not deterministic"
+
+
+class Curriculum(Signs):
+    episodes = 0
+
+    def __init__(self):
+        self.level, self.connected = np.float32(0), False
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes, self.connected = self.episodes + 1, True
+        self.pay = 1 + self.episodes // 3 + float(self.level)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.level += np.float32(0.1 * reward)
+        return observation, reward * self.pay, *rest
+
+
+class Unseeded(Signs):
+    def look(self):
+        self.numbers = np.random.default_rng().uniform(-1, 1, 2).astype(np.float32)
+        return self.numbers
+
+
+class Diary(Signs):
+    def __init__(self):
+        self.results = []
+
+    def step(self, action):
+        self.results.append(action)
+        return super().step(action)
+
+
+class Global(Signs):
+    def look(self):
+        self.numbers = np.random.uniform(-1, 1, 2).astype(np.float32)
+        return self.numbers
+
+
+def split(env, recipe, stop, steps=160, **settings):
+    shared = {"num_envs": 1, "horizon_steps": steps, **settings}
+    whole = train(env, recipe, steps, out="whole", **shared)
+    train(env, recipe, stop, **shared)
+    return whole, drl.resume("run", env, steps=steps)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("stop", [110, 112], ids=["between episodes", "in an episode"])
+def test_numbers_that_outlive_a_reset_resume_exactly(recipe, stop, capsys):
+    assert_same_state(*split(Curriculum, recipe, stop))
+    assert NOTE not in capsys.readouterr().err
+
+
+def test_a_classic_agents_curriculum_outlives_reseeding():
+    assert_same_state(*split(Curriculum, "sarsa", 1207, 1300))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("env", [Unseeded, Diary, Global])
+def test_what_cannot_be_restored_is_said_even_between_episodes(env, recipe, capsys):
+    train(env, recipe, stop := 1110 if recipe == "sarsa" else 110, num_envs=1)
+    drl.resume("run", env, steps=stop + 5)
+    assert NOTE in capsys.readouterr().err
+
+
+def test_global_randomness_resumes_exactly_between_episodes_and_scores_repeatably():
+    whole, resumed = split(Global, "dqn", 110)
+    assert_same_state(whole, resumed)
+    assert drl.evaluate(whole, Global) == drl.evaluate(whole, Global)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_earlier_evaluations_do_not_change_the_last(recipe):
+    once, often = (train(Curriculum, recipe, 200, {"eval.every_steps": n}, out=f"run{n}") for n in (0, 40))
+    assert len(curve(often, "eval/return")) > 1
+    assert once.score == often.score
+
+
+class Rig(Signs):
+    in_use = False
+
+    def __init__(self):
+        if Rig.in_use:
+            raise RuntimeError("the simulator is in use")
+        Rig.in_use = True
+
+    def close(self):
+        Rig.in_use = False
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_open_simulator_is_enough(recipe, monkeypatch, capsys):
+    monkeypatch.setitem(gym.registry, "Rig-v0", gym.envs.registration.EnvSpec("Rig-v0", Rig))
+    settings = {"eval.every_steps": 40, "goal.score": 0, "goal.episodes": 1, "goal.every_steps": 20}
+    run = train("Rig-v0", recipe, 200, settings, num_envs=1, quiet=False)
+    assert capsys.readouterr().err.count("only evaluation will be at the end") == 1
+    assert run.score == train(Signs, recipe, 200, num_envs=1, out="plain").score
+    assert drl.evaluate(run).returns == drl.evaluate(run, Signs).returns
+    with pytest.raises(drl.UserError, match=r"simulator is in use.*set num_envs to 1"):
+        train("Rig-v0", recipe, num_envs=2, out="two")
+    assert not Rig.in_use
