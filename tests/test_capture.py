@@ -104,6 +104,9 @@ def test_what_a_tape_would_get_wrong_runs_eagerly():
         (lambda x: x + next(numbers), [0, 2, 4, 6, 8]),
         (lambda x: x + (x.item() > 2), [0, 1, 2, 4, 5]),
         (lambda x: x[x > 2].sum(), [0, 0, 0, 3, 4]),
+        (lambda x: x + torch.from_numpy(np.array([next(numbers)])), [5, 7, 9, 11, 13]),
+        (lambda x: x + torch.tensor([1]).add_(1), [2, 3, 4, 5, 6]),
+        (lambda x: torch.rrelu(x.float(), training=True), [0, 1, 2, 3, 4]),
     ]:
         call = Capturer(CPU)(function)
         assert [call(np.array([i])) or call.result().item() for i in range(5)] == expected

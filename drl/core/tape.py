@@ -49,6 +49,10 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         mutates = operator._schema.is_mutable
+        # A replay would not read Python's or NumPy's numbers again, nor refresh what a mutating operator returns anew.
+        returns_anew = mutates and any(output.alias_info is None for output in operator._schema.returns)
+        if operator is torch.ops.aten.lift_fresh.default or returns_anew:
+            self.usable, self._calls = False, []
         if not self.usable or (not mutates and _is_view(result, args)):
             return result
         # Aliases, because autograd copies a gradient that anything else refers to.
