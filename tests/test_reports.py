@@ -95,7 +95,7 @@ def test_curves_average_each_seed_before_they_average_seeds():
 
 def test_the_pause_before_a_resume_is_not_training_time():
     with patch("drl.run.events.time") as clock:
-        clock.time.side_effect = [100, 103, 105, 109, 5000, 5000, 5002]
+        clock.time.side_effect = [100, 100, 103, 105, 109, 5000, 5000, 5002]
         with closing(EventLog(Path(), 0)) as log:
             log.scalars(1, {"episode/return": 1})
             log.scalars(2, {"train/loss": 0})
