@@ -71,7 +71,7 @@ class EnvSource(ABC):
         source.life_loss_ends_episode = life_loss_ends_episode
         if channels_last is not None:
             source.spaces = self.spaces.with_channels_last(channels_last)
-        if not (share_frames or self.has_emulators):
+        if not self.has_emulators and not (share_frames and source.spaces.shape == self.spaces.shape):
             source.stack = 1
         return source
 

@@ -17,6 +17,7 @@ from drl import api
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
 from drl.core.files import write_atomically
+from drl.envs.names import atari_game
 from drl.results.deployed import Deployed
 from drl.run.folder import output_path
 from drl.run.policy import Policy
@@ -90,7 +91,8 @@ def _agrees(model: "ModelProto", module: Deployed, size: int) -> bool:
 
 def _trace(module: Deployed, policy: Policy) -> "ModelProto":
     parts = _sample_batch(module, _TRACED_BATCH)
-    masked = not (policy.spaces.continuous or policy.is_random or policy.config.protocol != "none")
+    is_bare_game = policy.config.protocol != "none" and atari_game(policy.config.env)  # a wrapper may add masks
+    masked = not (policy.spaces.continuous or policy.is_random or is_bare_game)
     mask = torch.ones(_TRACED_BATCH, policy.spaces.num_actions, dtype=torch.bool) if masked else None
     batch = {0: torch.export.Dim("batch")}
     try:

@@ -73,7 +73,8 @@ def build_agent(config: DQNConfig, spaces: Spaces, device: torch.device) -> DQN:
 def _return_range(config: DQNConfig) -> ReturnRange | None:
     """Atoms find their own range, unless the user gave one or Atari's published range applies."""
     dqn = config.dqn
-    if dqn.head != "categorical" or not dqn.normalise_rewards or dqn.value_range or config.protocol != "none":
+    is_published = config.protocol != "none" and config.clip_rewards
+    if dqn.head != "categorical" or not dqn.normalise_rewards or dqn.value_range or is_published:
         return None
     # Undiscounted sums that go on across time limits would grow without end.
     return ReturnRange(config.num_envs, config.gamma if config.gamma < 1 else 1 - 1 / config.max_episode_steps)
@@ -103,7 +104,7 @@ def build_replay(config: DQNConfig, source: EnvSource, device: torch.device) -> 
         stack=stack,
         n_step=config.dqn.n_step,
         gamma=config.gamma,
-        clip_rewards=source.protocol is not None,
+        clip_rewards=config.clip_rewards,
         priorities=Priorities(capacity, config.replay.priority_exponent) if config.replay.prioritised else None,
         device=where,
         rng=generator(config.seed, Stream.SAMPLING),

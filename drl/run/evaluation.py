@@ -29,6 +29,7 @@ class Evaluation:
     lengths: list[int]
     capped: int  # episodes that were cut at the step limit
     skipped_steps: int = 0  # of `lengths`: those in which an Atari game only waited, and was not emulated
+    variant: str = ""  # an Atari game's env_options, across which scores are no more comparable than across protocols
 
     @property
     def mean(self) -> float:
@@ -42,7 +43,7 @@ class Evaluation:
         return {"mean": self.mean, "std": self.std, **vars(self)}
 
     def __str__(self) -> str:
-        protocol = f" ({self.protocol} protocol)" if self.protocol else ""
+        protocol = f" ({self.protocol} protocol{self.variant and ', '}{self.variant})" if self.protocol else ""
         capped = f", {self.capped} cut at the step limit" if self.capped else ""
         score = f"{format_number(self.mean)} ± {format_number(self.std)}"
         return f"{score} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
@@ -114,7 +115,8 @@ class Evaluator:
 
         returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
         capped, skipped = sum(episode.capped for episode in played), sum(episode.skipped_steps for episode in played)
-        return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped)
+        variant = ", ".join(f"{key}={value}" for key, value in source.options.items()) if source.protocol else ""
+        return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped, variant)
 
     def _slots(self, count: int, spaces: Spaces, rendering: bool) -> AbstractContextManager[Slots]:
         source = self._source

@@ -6,6 +6,7 @@ from drl.envs import EnvSource
 from drl.run import classic_assembly, dqn_assembly, rollout_assembly
 from drl.run.config import A3CConfig, ClassicConfig, Config, DQNConfig, RolloutConfig
 from drl.run.deep_parts import TRAINING_BYTES_PER_WEIGHT, activation_bytes, build_learner
+from drl.run.env_settings import configure_source
 
 _PROCESS_BYTES = 500_000_000  # Python with PyTorch, and what saving holds for a moment
 _CUDA_BYTES = 1_500_000_000  # an allowance for CUDA's libraries, which also load into the host's memory
@@ -24,7 +25,7 @@ def host_bytes(config: Config, source: EnvSource) -> int:
     on_gpu = config.device == "cuda"
     # Whether a replay fits on the GPU shows only when the run starts. If it does not, it goes to the host.
     if isinstance(config, DQNConfig) and not (on_gpu and config.machine.replay == "device"):
-        total += dqn_assembly.replay_bytes(config, source)
+        total += dqn_assembly.replay_bytes(config, configure_source(source, config))
     if on_gpu:
         return total + _CUDA_BYTES
 

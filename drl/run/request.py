@@ -8,7 +8,7 @@ from drl.core.errors import UserError
 from drl.envs import EnvFunction, EnvSource, find_env
 from drl.envs.names import import_requested, module_list, module_of
 from drl.envs.substitutes import find_substitute
-from drl.run.config import ActorCriticConfig, ClassicConfig, Config
+from drl.run.config import ActorCriticConfig, ClassicConfig, Config, RolloutConfig
 from drl.run.evaluation import require_playable
 from drl.run.machine import choose_device
 from drl.run.recipe_files import read_recipe
@@ -81,6 +81,10 @@ class Request:
             "sized_for": sized_for,
         }
         config = validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_deep)))
+        if isinstance(config, RolloutConfig) and source.protocol and not config.clip_rewards:
+            # Atari's recipes leave rewards unscaled only because they are clipped.
+            wanted = merge({"rollout": {"normalise_rewards": True}}, *self._changes)["rollout"]["normalise_rewards"]
+            config = validate(merge(config.model_dump(), {"rollout": {"normalise_rewards": wanted}}))
         require_playable(config.eval.epsilon, source.spaces)
         for name in named_parts(config.model_dump()):
             locate(name)  # refuses one that only a file has asked for

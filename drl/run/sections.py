@@ -27,6 +27,7 @@ class Features(Section):
     edges: list[list[Finite]] = []
     bounds: list[tuple[Finite, Finite]] = []
     scale: Annotated[Level, Field(gt=0)] = 1.0
+    channels: Literal["auto", "first", "last"] = "auto"
     tiles: Annotated[Positive, Field(le=1000)] = 8
     tilings: Annotated[Positive, Field(le=256)] = 8
 
@@ -168,6 +169,7 @@ class Envs(Section):
     groups: Annotated[Positive, Field(le=16)]
     reseed_steps: Count = 0
     reseed_wait_steps: Count = 0
+    share_frames: bool = True
 
 
 class Eval(Section):
