@@ -8,7 +8,7 @@ from support import train
 from drl.core.capture import Capturer
 from drl.envs import find_env
 from drl.nets import optimizers
-from drl.run import device_trial, machine
+from drl.run import device_trial, dqn_assembly, machine
 
 
 @pytest.fixture
@@ -103,3 +103,15 @@ def test_graphs_outlive_a_failed_capture_and_another_loops_end(caplog):
     assert sound.result() == pytest.approx(reading.result(), rel=1e-4)
     assert (len(caplog.messages), passing.failure) == (1, None)
     assert torch.rand(1, device=device).item() < 1  # the generator is not left in its capturing state
+
+
+@pytest.mark.parametrize(("wanted", "said"), [("auto", True), ("host", False)])
+def test_a_replay_that_does_not_fit_on_the_gpu_is_announced(wanted, said, monkeypatch, capsys):
+    """The run is on the CPU, and only the placing of its replay is told of a GPU with little memory."""
+    gpu, place, note = torch.device("cuda"), dqn_assembly.place_replay, dqn_assembly._note_on_placement
+    monkeypatch.setattr(machine, "free_bytes", lambda device: 100_000 if device == gpu else 10**9)
+    monkeypatch.setattr(dqn_assembly, "place_replay", lambda needed, _, wanted: place(needed, gpu, wanted))
+    monkeypatch.setattr(dqn_assembly, "_note_on_placement", lambda config, replay, _: note(config, replay, gpu))
+    train(steps=1, quiet=False, set={"replay.capacity": 10_000, "machine.replay": wanted})
+    output = capsys.readouterr().err
+    assert ("do not fit on the GPU" in output, "replay.capacity=3000 would fit" in output) == (said, said)

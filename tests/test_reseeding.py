@@ -9,10 +9,12 @@ import pytest
 import torch
 from support import assert_same_state, saved_loop, train
 
+import drl
 from drl.core.capture import Capturer
 from drl.envs import GymVector, ResumableEnvs
 from drl.envs.vector import NO_SEED
 from drl.loops.actors import Actors
+from drl.run import progress
 
 
 class Logged(GymVector):
@@ -68,13 +70,13 @@ def test_groups_replay_in_turn_and_report_progress():
     def actors(log):
         return Actors([group(0, log), group(0, log)], torch.argmax, Capturer(torch.device("cpu")))
 
-    saved, resumed, progress = actors([]), actors(log := []), []
+    saved, resumed, reports = actors([]), actors(log := []), []
     for actor in saved:
         play(actor.group, 20)
     log.clear()
-    resumed.load_state_dict(saved.state_dict(), lambda done, total: progress.append((done, total)))
+    resumed.load_state_dict(saved.state_dict(), lambda done, total: reports.append((done, total)))
     assert [envs for envs, _ in log] == [actor.group.envs for actor in resumed] * 21
-    assert progress == [(done, 21) for done in range(1, 22)]
+    assert reports == [(done, 21) for done in range(1, 22)]
 
 
 @pytest.mark.parametrize("recipe", ["rainbow", "ppo"])
@@ -84,3 +86,12 @@ def test_runs_with_waiting_environments_resume_exactly(recipe):
     first_part = run(out="split", steps=150, set=waiting)
     assert any(group["waiting"].any() for group in saved_loop(first_part)["groups"].values())
     assert_same_state(run(out="whole", set=waiting), run(out="split", set=waiting))
+
+
+@pytest.mark.parametrize("recipe", ["dqn", "ppo"])
+def test_a_slow_resume_shows_its_progress(recipe, monkeypatch, capsys):
+    train(recipe=recipe, steps=40, horizon_steps=40)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    drl.resume("run", steps=50)
+    assert "Resuming: 2/" in capsys.readouterr().err

@@ -41,6 +41,12 @@ class Unruly(Regularised):
         self.register_buffer("rows", torch.zeros(()))
         self.register_buffer("lowest", torch.tensor(-torch.inf))
 
+    def get_extra_state(self):
+        return {"version": 2}
+
+    def set_extra_state(self, state):
+        assert state == {"version": 2}
+
     def forward(self, observations):
         self.calls += 1
         self.rows += len(observations)
@@ -191,3 +197,12 @@ def test_a_failed_capture_falls_back_with_one_line(caplog):
     (line,) = caplog.messages
     assert "could not be captured" in line
     assert "\n" not in line
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("network", [Regularised, Capturable])
+@pytest.mark.parametrize("recipe", ["dqn", "ppo"])
+def test_dropout_on_a_gpu_resumes_bit_for_bit(recipe, network):
+    run = partial(train, recipe=recipe, network=network, device="cuda", steps=300, horizon_steps=300)
+    run(out="split", steps=200, set={"eval.every_steps": 60})
+    assert_same_state(run(out="whole"), run(out="split"))

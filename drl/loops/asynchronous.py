@@ -11,7 +11,7 @@ import torch.multiprocessing  # teaches multiprocessing to pass tensors in share
 from torch import Tensor
 
 from drl.agents import RolloutAgent
-from drl.core.records import Episode, State
+from drl.core.records import Episode, Progress, State
 from drl.core.workers import Worker, close_all, with_answers
 from drl.loops.rollout import RolloutLoop
 from drl.nets import Optimizer
@@ -95,7 +95,7 @@ class AsynchronousLoop:
     def state_dict(self) -> State:
         return {"steps": self.steps, "updates": self.updates, "agent": self.snapshot().state_dict()}
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
         self.steps, self.updates, self._snapshot_at = state["steps"], state["updates"], -1
         self._shared.load_state_dict(state["agent"])
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from drl.agents.classic import ClassicAgent, Decision, Trail
-from drl.core.records import Episode, State
+from drl.core.records import Episode, Progress, State
 from drl.core.schedules import Schedule
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import Spaces
@@ -84,7 +84,7 @@ class OnlineLoop:
             "players": {str(i): player.state_dict() for i, player in enumerate(self._players)},
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
         self.steps = state["steps"]
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])

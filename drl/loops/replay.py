@@ -7,7 +7,7 @@ from torch import Tensor
 
 from drl.agents import DQN
 from drl.core.capture import Capturer
-from drl.core.records import Array, Episode, State, Transitions
+from drl.core.records import Array, Episode, Progress, State, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
 from drl.loops.actors import Actor, Actors, ended_episodes
@@ -165,10 +165,10 @@ class ReplayLoop:
             **self._actors.state_dict(),
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
         self.steps, self.updates, self.syncs = state["steps"], state["updates"], state["syncs"]
         self._turns, self._unranked = state["turns"], state.get("unranked", {})
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.replay.load_state_dict(state["replay"])
-        self._actors.load_state_dict(state)
+        self._actors.load_state_dict(state, progress)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drl.agents import RolloutAgent
 from drl.core.capture import Capturer
-from drl.core.records import Array, Episode, State
+from drl.core.records import Array, Episode, Progress, State
 from drl.core.schedules import Schedule
 from drl.envs import ResumableEnvs
 from drl.loops.actors import Actor, Actors, ended_episodes
@@ -139,9 +139,9 @@ class RolloutLoop:
             **self._actors.state_dict(),
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
         self.steps, self.updates = state["steps"], state["updates"]
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.rollout.load_state_dict(state["rollout"])
-        self._actors.load_state_dict(state)
+        self._actors.load_state_dict(state, progress)

@@ -41,6 +41,11 @@ class ProgressDisplay:
         if time.monotonic() - self._last_drawn >= _REDRAW_SECONDS:
             self._draw(episodes, total, f"Evaluating: {episodes:,}/{total:,} episodes over, {steps:,} steps played")
 
+    def show_resuming(self, steps: int, total: int) -> None:
+        """Cheap enough to call at every step."""
+        if time.monotonic() - self._last_drawn >= _REDRAW_SECONDS:
+            self._draw(steps, total, f"Resuming: {steps:,}/{total:,} steps of each environment replayed")
+
     def _draw(self, done: int, total: int, line: str) -> None:
         self._last_drawn = time.monotonic()
         if self._bar:

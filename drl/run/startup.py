@@ -130,7 +130,7 @@ def _announce(config: Config, source: EnvSource, device: torch.device, display: 
 
 def _restore(loop: Loop, saved: State, display: ProgressDisplay) -> None:
     display.say(f"Resuming at step {saved['record']['steps']:,}: replaying each environment from its last seed.")
-    loop.load_state_dict(saved.pop("loop"))
+    loop.load_state_dict(saved.pop("loop"), display.show_resuming)
     if loop.diverged:
         display.say(
             f"The environment is not deterministic: {loop.diverged} did not come back to their saved state. Their "

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from drl.core.records import Episode, State
+from drl.core.records import Episode, Progress, State
 from drl.run.policy import Policy
 
 
@@ -36,7 +36,8 @@ class Loop(Protocol):
 
     def state_dict(self) -> State: ...
 
-    def load_state_dict(self, state: State) -> None: ...
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
+        """A loop that may take long to replay its environments reports the `progress` of that."""
 
     def close(self) -> None: ...
 

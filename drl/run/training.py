@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 from drl.core.errors import NumericalError, UserError
 from drl.core.generators import global_state, seeded_globals
 from drl.core.seeds import Stream, generator
@@ -263,8 +265,10 @@ class Training:
         self._log()  # a NaN in the metrics is nearer to the source
         policy = self.trainer.policy()
         for name, weights in policy.network.state_dict(keep_vars=True).items():
-            # A user's buffer may be infinite on purpose, as an attention mask is.
-            if (~weights.isfinite() if weights.requires_grad else weights.isnan()).any():
+            if not torch.is_tensor(weights):  # a layer's extra state
+                continue
+            may_be_infinite = "encoder." in name and not weights.requires_grad  # as a user's attention mask is
+            if (weights.isnan() if may_be_infinite else ~weights.isfinite()).any():
                 raise NumericalError(f"the network's {name} is not finite; try a new run with a lower learning rate")
         policy.score = self.record.score if self.record.evaluated_at == self._loop.steps else None
         return policy
