@@ -6,19 +6,23 @@ from contextlib import closing
 from typing import Any
 
 from drl.core.errors import UserError
+from drl.core.streams import forgiving_output
 from drl.envs import EnvFunction
 from drl.envs.names import import_requested
 from drl.run import machine
-from drl.run.config import Config
+from drl.run.config import dotted
 from drl.run.evaluation import Evaluation, Evaluator
-from drl.run.folder import Run, RunFolder, default_path
+from drl.run.folder import FolderInUse, Run, RunFolder
+from drl.run.matching import Placement, place
 from drl.run.policy import Policy
+from drl.run.probing import Experiment
 from drl.run.progress import ProgressDisplay
 from drl.run.request import Request, saved_source
+from drl.run.resuming import require_same_task, resumed_origin
 from drl.run.sections import Eval
 from drl.run.settings import Settings, from_assignments, merge, read_count, validate
 from drl.run.startup import start_or_continue
-from drl.run.user_parts import adopt_parts
+from drl.run.user_parts import adopt_parts, recall_parts
 
 
 def train(
@@ -30,18 +34,26 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Trains a recipe, given by name or as a TOML file, and continues the run if its folder already holds it.
+    """Trains a recipe, given by name or as a TOML file, or continues the run that this same call began.
 
     Keywords are top-level settings (`steps`, `seed`, `gamma`, `num_envs`, `network`, `device`, `out`) or whole
     sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.
     """
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
-    config = request.resolve()
-    folder = RunFolder(request.out or default_path(config))
-    if (saved := folder.saved_config()) is not None:
-        config = request.resolve(continued=saved)
-        _require_same_run(folder, saved, config, "Use another --out, or drl resume to continue that one.")
-    return start_or_continue(config, request.source, folder, quiet)
+    found = place(request)
+    try:
+        return _start(request, found, quiet)
+    except FolderInUse:
+        # Different requests that start together all find the same default folder free.
+        if request.out or not found.is_new or not found.folder.wait_for_run():
+            raise
+    return _start(request, place(request), quiet)
+
+
+def _start(request: Request, found: Placement, quiet: bool) -> Run:
+    _tell(found.notes)
+    experiment = request.experiment(found.config)
+    return start_or_continue(found.config, request.source, found.folder, quiet, found.origin, experiment, found.is_new)
 
 
 def resume(
@@ -59,10 +71,15 @@ def resume(
         raise UserError(f"There is no run in {folder.path}. Give the folder that holds its config.toml.")
     # The device that was asked for may be on another machine.
     here = {} if machine.has_device(saved.device) else {"device": "auto"}
-    config = validate(merge(saved.model_dump(), here, *map(adopt_parts, _changes(set, settings))))
+    recall_parts(folder.path)
+    changes = merge(*map(adopt_parts, _changes(set, settings)))
+    config = validate(merge(saved.model_dump(), here, changes))
     source = saved_source(saved, env, imports)
-    _require_same_run(folder, saved, config, "To change that, train a new run.")
-    return start_or_continue(config, source, folder, quiet)
+    require_same_task(folder, saved, config, source)
+    experiment = Experiment(source, config)
+    origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
+    _tell(notes)
+    return start_or_continue(config, source, folder, quiet, origin, experiment)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:
@@ -105,6 +122,8 @@ def _changes(assignments: Iterable[str] | Mapping[str, Any], keywords: Settings)
     return [{key: value for key, value in keywords.items() if value is not None}, *from_assignments(assignments)]
 
 
-def _require_same_run(folder: RunFolder, saved: Config, config: Config, advice: str) -> None:
-    if differences := saved.differences(config):
-        raise UserError(f"{folder.path} holds a different run: its {'; '.join(differences[:3])}. {advice}")
+def _tell(notes: Iterable[str]) -> None:
+    """These say which run a result belongs to, so `quiet` does not hide them."""
+    with forgiving_output():
+        for note in notes:
+            ProgressDisplay(bar=False).say(note)

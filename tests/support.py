@@ -14,13 +14,13 @@ from drl.core.records import Block
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import dotted
 from drl.run.events import read_curve
+from drl.run.idle_settings import IdleSettings
 
 ROOT = Path(__file__).parent.parent
 
 # Settings that make a run take a fraction of a second, and still wrap its replay and sync its target.
 SMALL = {
     "model.hidden": [16],
-    "model.channels": [4, 4, 4],
     "dqn.batch_size": 8,
     "dqn.warmup_steps": 100,
     "dqn.target_sync_steps": 40,
@@ -28,7 +28,7 @@ SMALL = {
     "eval.episodes": 2,
     "machine.threads": 1,
 }
-
+SMALL_CNN = {"model.channels": [4, 4, 4]}
 
 ROLLOUT_RECIPES = ("reinforce", "a2c", "a3c", "ppo", "pqn")
 
@@ -43,7 +43,13 @@ def small(recipe):
 
 def train(env="CartPole-v1", recipe="dqn", set=None, **settings):
     settings = {"steps": 600, "out": "run", "device": "cpu", "quiet": True} | settings
-    defaults = {key: value for key, value in small(recipe).items() if key not in settings}
+    defaults = {key: value for key, value in (small(recipe) | SMALL_CNN).items() if key not in settings}
+    try:
+        return drl.train(recipe, env, set=defaults | (set or {}), **settings)
+    except IdleSettings as idle:  # which of the sizes apply depends on the network
+        if not idle.reasons.keys() & defaults:
+            raise
+        defaults = {key: value for key, value in defaults.items() if key not in idle.reasons}
     return drl.train(recipe, env, set=defaults | (set or {}), **settings)
 
 

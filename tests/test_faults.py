@@ -10,6 +10,7 @@ import pytest
 import torch
 from interruptions import CASES, interrupt
 from support import assert_same_state, contents, saved_loop, train
+from toy_envs import is_probed
 
 import drl
 from drl import cli
@@ -25,7 +26,11 @@ def test_kills_at_random_moments_change_nothing(case):
 
 def failing_once(fail):
     calls = iter(range(10**6))
-    return lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: fail() if next(calls) == 450 else r)
+
+    def reward(given):
+        return fail() if not is_probed() and next(calls) == 450 else given
+
+    return lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), reward)
 
 
 @pytest.mark.parametrize("recipe", ["dqn", "ppo"])

@@ -27,7 +27,8 @@ def test_a_run_folder_has_its_documented_entries():
     run = train("ALE/Pong-v5", out=None, steps=20, num_envs=2, max_episode_steps=30)
     assert run.path == Path("checkpoints/dqn-ALE-Pong-v5-0")  # nothing in it is forbidden on Windows
     assert sorted(path.name for path in run.path.iterdir()) == [
-        "best.safetensors", "config.toml", "events.out.tfevents.000000", "policy.safetensors", "state", "summary.json",
+        "best.safetensors", "config.toml", "events.out.tfevents.000000", "policy.safetensors", "request.json", "state",
+        "summary.json",
     ]  # fmt: skip
     summary = json.loads((run.path / "summary.json").read_text())
     assert {"steps", "updates", "seconds", "steps_per_second", "score", "versions", "hardware"} <= set(summary)
@@ -102,8 +103,8 @@ def test_damaged_files_get_a_plain_message(damage):
     train()
     for path, use in [
         (Path("run/policy.safetensors"), lambda: drl.load("run")),
-        (Path("run/state/state.safetensors"), lambda: train(steps=900)),
-        (next(Path("run/state").glob("*.zst")), lambda: train(steps=900)),
+        (Path("run/state/state.safetensors"), lambda: drl.resume("run", steps=900)),
+        (next(Path("run/state").glob("*.zst")), lambda: drl.resume("run", steps=900)),
     ]:
         whole = path.read_bytes()
         path.write_bytes(damage(whole))
@@ -162,7 +163,9 @@ def test_stored_runs_of_every_format_open_whole(version, name, capsys):
 def test_the_command_that_started_a_released_run_still_continues_it():
     shutil.copytree(ROOT / "tests/data/format-1/cartpole", "run")
     settings = {"model.hidden": [8], "dqn.batch_size": 4, "dqn.warmup_steps": 40, "replay.capacity": 400}
-    assert drl.train("dqn", "CartPole-v1", steps=200, num_envs=2, set=settings, out="run", quiet=True).steps >= 200
+    options = {"num_envs": 2, "set": settings, "out": "run", "quiet": True}
+    assert drl.train("dqn", "CartPole-v1", steps=150, **options).steps == drl.load("run").steps < 160
+    assert drl.train("dqn", "CartPole-v1", steps=200, horizon_steps=150, **options).steps >= 200
 
 
 def test_a_folder_that_holds_anything_else_is_refused_untouched():
@@ -179,7 +182,7 @@ def test_a_folder_that_holds_anything_else_is_refused_untouched():
         ({"out": "notes"}, "not a drl run"),
         ({"out": "file"}, "not a drl run"),
         ({"out": "file/run"}, "Cannot write"),
-        ({"out": "stateless", "steps": 900}, "no saved state"),
+        ({"out": "stateless", "steps": 900, "horizon_steps": 600}, "no saved state"),
     ]:
         with pytest.raises(drl.UserError, match=message):
             train(**options)
@@ -205,7 +208,7 @@ def test_a_changed_environment_is_not_taken_for_the_same_run():
     train(loop, max_episode_steps=5)
     with pytest.raises(drl.UserError, match="different run"):
         train(lambda: loop(reward=100), max_episode_steps=5)
-    with pytest.raises(drl.UserError, match=r"now has .* 3 actions"):
+    with pytest.raises(drl.UserError, match="other observations or rewards"):
         drl.resume("run", lambda: loop(actions=3))
     with pytest.raises(drl.UserError, match="resolved for"):
         drl.train("run/config.toml", "pong", out="other")
@@ -219,7 +222,7 @@ def test_options_equal_themselves_after_saving():
 def test_two_processes_cannot_share_a_folder():
     train()
     with RunFolder("run").locked(), pytest.raises(drl.UserError, match="Another process"):
-        train(steps=900)
+        drl.resume("run", steps=900)
 
 
 def test_free_disk_is_checked_at_the_start(monkeypatch):

@@ -108,7 +108,7 @@ def test_a_disk_that_fills_at_any_write_leaves_the_last_checkpoint_whole(monkeyp
 
         monkeypatch.setattr(os, "fsync", failing)
         try:
-            train(steps=600)
+            train(steps=600, horizon_steps=300)
             break
         except OSError:
             failures += 1
@@ -136,7 +136,7 @@ def test_the_saved_config_repeats_the_run():
 
 def test_an_env_that_does_not_repeat_is_restarted_and_reported(capsys):
     train(Unrepeatable, steps=150, num_envs=3, max_episode_steps=80)
-    run = train(Unrepeatable, steps=300, num_envs=3, max_episode_steps=80, quiet=False)
+    run = train(Unrepeatable, steps=300, horizon_steps=150, num_envs=3, max_episode_steps=80, quiet=False)
     assert "not deterministic: 3 did not" in capsys.readouterr().err
     stored = saved_loop(run)["replay"]["blocks"]["0"].read()
     assert (stored["age"][::3] == 0).nonzero()[0].tolist() == [0, 51]
@@ -147,7 +147,7 @@ def test_a_finished_run_says_so_and_is_left_alone(capsys):
     run = train()
     before = contents("run")
     assert train(quiet=False) == run
-    assert train(steps=100).steps == run.steps
+    assert drl.resume("run", steps=100).steps == run.steps
     assert "already finished" in capsys.readouterr().err
     assert contents("run") == before
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+import traceback
 
 import gymnasium as gym
 import numpy as np
@@ -109,6 +111,11 @@ class Unrepeatable(gym.Env):
         return np.random.default_rng().random(2, np.float32), 1.0, False, False, {}
 
 
+def is_probed():
+    """Whether this call comes from the short probe before a run, and so is none of the run's own steps."""
+    return any(frame.f_code.co_name == "_random_play" for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 class Trap(gym.Wrapper):
     """CartPole, which sends its own process a signal after TRAP="SIGNAL STEPS" steps over all instances."""
 
@@ -118,7 +125,7 @@ class Trap(gym.Wrapper):
         super().__init__(gym.make("CartPole-v1").unwrapped)
 
     def step(self, action):
-        Trap.steps += 1
+        Trap.steps += not is_probed()
         name, _, steps = os.environ.get("TRAP", "").partition(" ")
         if steps == str(Trap.steps):
             signal.raise_signal(getattr(signal, name))

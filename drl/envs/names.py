@@ -93,6 +93,10 @@ def function_name(env: Env, make: Callable[[int | None], Env]) -> str:
     return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"
 
 
+def without_checksum(name: str) -> str:
+    return name.rpartition("-")[0] if name.startswith(FUNCTION_PREFIX) else name
+
+
 def _plain(value: Any, containers: bool) -> Any:
     """What can be said of a value that will be the same in another process, or None."""
     if isinstance(value, int | float | str):

@@ -1,7 +1,6 @@
 """The means of making one kind of environment, and what is known of it."""
 
 import copy
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -10,11 +9,24 @@ from typing import Any, Self, TypeAlias
 from drl.core.errors import UserError
 from drl.envs import atari
 from drl.envs.gym import Env
+from drl.envs.names import FUNCTION_PREFIX, without_checksum
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
 from drl.problems.maze import Maze
 
 EnvFunction: TypeAlias = Callable[[], Env]
+
+# The environments that recipes have files for, as NAME.FAMILY.toml.
+_OWN_FAMILIES = {
+    "drl/Maze-v0": "maze",
+    "drl/RobotMaze-v0": "robotmaze",
+    "drl/Bicycle-v0": "bicycle",
+    "CartPole-v0": "cartpole",
+    "CartPole-v1": "cartpole",
+    "MountainCar-v0": "mountaincar",
+    "Swimmer-v4": "swimmer",
+    "Swimmer-v5": "swimmer",
+}
 
 
 class EnvSource(ABC):
@@ -80,10 +92,12 @@ class EnvSource(ABC):
         """Which of a recipe's files suit it, best first: one for this environment, or for its spaces."""
         if self.protocol:
             return ["atari"]
-        own_name = "maze" if "layout" in self.options else re.sub(r".*[:/]|-v\d+.*", "", self.name).lower()
         if self.spaces.kind == "image":
             return ["image"]
-        return [own_name, "continuous" if self.spaces.continuous else self.spaces.kind]
+        # A function counts as the registered environment that it wraps.
+        env_id = without_checksum(self.name).removeprefix(FUNCTION_PREFIX).rpartition(":")[2]
+        own = "maze" if self.maze is not None and "layout" in self.options else _OWN_FAMILIES.get(env_id)
+        return [*filter(None, [own]), "continuous" if self.spaces.continuous else self.spaces.kind]
 
 
 def shortened(limit: int, max_steps: int | None) -> int:

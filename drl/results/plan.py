@@ -4,7 +4,6 @@ import os
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,15 @@ from drl.run import machine
 from drl.run.assembly import build_trainer
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config
-from drl.run.folder import Run, RunFolder, default_path, file_name, own_modules
+from drl.run.folder import Run, RunFolder, file_name, own_modules
 from drl.run.footprint import host_bytes
+from drl.run.idle_settings import IdleSettings
+from drl.run.matching import place_in_sweep
+from drl.run.origin import Origin
 from drl.run.request import Request
 from drl.run.settings import Settings, from_assignments, merge
 from drl.run.startup import plan_maze
-from drl.run.user_parts import given_parts
+from drl.run.user_parts import given_parts, remember_parts
 
 _LONGEST_NAME = 80
 
@@ -35,9 +37,11 @@ class Job:
     modules: Collection[str]  # the user's, which the node must import
     parts: dict[str, Callable[..., Any]]  # the user's networks and losses that were passed as objects
     memory_bytes: int  # of the host's, to reserve for it; 0 if it has finished
+    origin: Origin
+    idle_settings: dict[str, str]  # of those that the user gave, with the reasons
 
     def finished(self) -> Run | None:
-        return RunFolder(self.path).finished(self.config)
+        return RunFolder(self.path).complete(self.config)
 
 
 @dataclass(frozen=True)
@@ -75,22 +79,21 @@ class Plan:
         return Request(self.recipe, changes, self.imports)
 
     def _seeds(self, request: Request, function: EnvFunction | None, parent: Path) -> Iterator[Job]:
-        fresh = request.resolve()
-        plan_maze(fresh, request.source)  # refuses one that cannot be learned
-        modules = [*self.imports, *own_modules(fresh)]
-        fresh_memory = cache(lambda: host_bytes(self._placed(request, fresh), request.source))  # it builds a network
+        fresh_memory = 0  # worked out once, since that builds a network
         for seed in range(self.seeds):
-            config = fresh.model_copy(update={"seed": seed})
-            folder = RunFolder(parent / default_path(config).name)
-            if (saved := folder.saved_config()) is not None:
-                config = request.resolve(continued=saved).model_copy(update={"seed": seed})
-                _require_continuable(folder, saved, config)
+            found = place_in_sweep(request.with_seed(seed), parent)
+            config, modules = found.config, [*self.imports, *own_modules(found.config)]
+            if seed == 0:
+                plan_maze(config, request.source)  # refuses one that cannot be learned
+            _require_continuable(found.folder, config)
+            remember_parts(found.folder.path, config.model_dump())
+            idle = request.idle_settings(config) if found.is_new else {}
             config = self._placed(request, config)
-            if saved is None:
-                memory = fresh_memory()
+            if found.is_new:
+                memory = fresh_memory = fresh_memory or host_bytes(config, request.source)
             else:
-                memory = 0 if folder.finished(config) else host_bytes(config, request.source)
-            yield Job(folder.path, config, function, modules, dict(given_parts), memory)
+                memory = 0 if found.folder.complete(config) else host_bytes(config, request.source)
+            yield Job(found.folder.path, config, function, modules, dict(given_parts), memory, found.origin, idle)
 
     def _placed(self, request: Request, config: Config) -> Config:
         """`auto` is settled here, or a run would take a GPU that Ray has not given it."""
@@ -106,10 +109,16 @@ def _folder_name(point: Point) -> str:
     return text and f"{file_name(text)[:_LONGEST_NAME].strip('-')}-{zlib.crc32(text.encode()):08x}"
 
 
-def _require_continuable(folder: RunFolder, saved: Config, config: Config) -> None:
-    if differences := saved.differences(config):
-        raise UserError(f"{folder.path} holds a different run: its {'; '.join(differences[:3])}. Use another --out.")
-    if folder.policy.exists() and not Checkpoints(folder.state).file.exists() and folder.finished(config) is None:
+def refuse_idle_settings(jobs: Sequence[Job]) -> None:
+    """Those that have an effect in no run."""
+    if idle := {
+        key: why for key, why in jobs[0].idle_settings.items() if all(key in job.idle_settings for job in jobs)
+    }:
+        raise IdleSettings(idle)
+
+
+def _require_continuable(folder: RunFolder, config: Config) -> None:
+    if folder.policy.exists() and not Checkpoints(folder.state).file.exists() and folder.complete(config) is None:
         raise UserError(
             f"{folder.path} cannot go further, since its replay was dropped. Use a new --out, and --keep-replay."
         )

@@ -18,6 +18,7 @@ from drl.results.plan import Job
 from drl.results.shares import Resources, share_out
 from drl.results.transfer import Home, working_copy
 from drl.run.folder import Run, RunFolder
+from drl.run.probing import Experiment
 from drl.run.request import saved_source
 from drl.run.startup import start_or_continue
 from drl.run.user_parts import given_parts
@@ -32,9 +33,10 @@ def _train(job: Job, home: Any, home_node: str, keep_replay: bool) -> str | None
     given_parts.update(job.parts)
     try:
         with nullcontext(RunFolder(job.path)) if at_home else working_copy(home, job.path) as folder:
-            if folder.finished(job.config) is None:
+            if folder.complete(job.config) is None:
                 source = saved_source(job.config, job.env_function, job.modules)
-                start_or_continue(job.config, source, folder, quiet=True)
+                (experiment := Experiment(source, job.config)).evidence()  # to see what training then changes
+                start_or_continue(job.config, source, folder, True, job.origin, experiment)
             if not keep_replay:
                 folder.drop_replay()
     except (UserError, NumericalError) as error:

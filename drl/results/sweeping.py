@@ -15,7 +15,7 @@ from drl.envs import EnvFunction
 from drl.envs.names import module_list
 from drl.results import output
 from drl.results.atari import game_set
-from drl.results.plan import Plan
+from drl.results.plan import Plan, refuse_idle_settings
 from drl.results.reporting import Report, report
 from drl.results.variations import Point, Variations, edge_points, grid_points, read_space, refuse_own_options
 from drl.run import machine
@@ -93,6 +93,7 @@ def sweep(
         if not all(job.finished() for job in batch):
             plan.rehearse(point)
     jobs = [job for batch in batches for job in batch]
+    refuse_idle_settings(jobs)
     if space:
         require_one_scale(jobs)
     if address is not None:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import reduce, wraps
 from itertools import product
 from operator import getitem
 from typing import Any, TypeAlias
@@ -44,9 +44,35 @@ def read_space(variations: Variations) -> Space:
             raise UserError(f"{key} is varied twice. Give all its values at once, as {key}=A,B.")
         if not key or not isinstance(values, Iterable) or not list(values):
             raise UserError(f"{key or 'A setting'} needs values to try, as in dqn.n_step=1,3,5.")
-        space[key] = _read_values(key, values.strip()) if isinstance(values, str) else list(values)
+        space[key] = _read_values(key, values.strip()) if isinstance(values, str) else _named_apart(values)
     refuse_own_options(space)
     return space
+
+
+def _named_apart(values: Iterable[Any]) -> list[Any]:
+    """Runs know a network or loss by its name, which closures from one function share. Later ones get a number."""
+    namesakes: dict[str, list[Any]] = {}
+    apart = []
+    for value in values:
+        if callable(value):
+            others = namesakes.setdefault(name_of(value), [])
+            others += [] if value in others else [value]
+            if position := others.index(value):
+                value = _renamed(value, f"{value.__name__}_{position + 1}")
+        apart.append(value)
+    return apart
+
+
+def _renamed(part: Any, name: str) -> Any:
+    if isinstance(part, type):
+        return type(name, (part,), {"__module__": part.__module__})
+
+    @wraps(part)
+    def loss(*arguments: Any) -> Any:
+        return part(*arguments)
+
+    loss.__name__ = name
+    return loss
 
 
 def refuse_own_options(keys: Collection[str]) -> None:

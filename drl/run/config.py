@@ -1,5 +1,7 @@
 """The settings of each kind of run, and which of them go together. Recipes give the values."""
 
+import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
 
 import tomli_w
@@ -8,7 +10,16 @@ from pydantic import AfterValidator, Field, model_validator
 from drl.core.schedules import Schedule
 from drl.envs.vector import MAX_ENVS
 from drl.run import sections
-from drl.run.setting_types import Count, Positive, Probability, ScheduleSetting, Section, build_schedule
+from drl.run.setting_types import (
+    Count,
+    Piecewise,
+    Positive,
+    Probability,
+    Ramp,
+    ScheduleSetting,
+    Section,
+    build_schedule,
+)
 from drl.run.versions import FORMAT
 
 
@@ -49,6 +60,22 @@ class Config(Section):
     def schedule(self, setting: ScheduleSetting) -> Schedule:
         return build_schedule(setting, self.horizon_steps)
 
+    @property
+    def depends_on_horizon(self) -> bool:
+        """Whether any setting is a share of `horizon_steps`."""
+        values = dotted(self.model_dump(exclude={"env_options", *FREE_TO_CHANGE})).values()
+        return any(isinstance(value, str) and re.fullmatch(r"[\d.]+%", value) for value in values)
+
+    def schedule_ends(self) -> dict[str, int]:
+        """The step from which each schedule holds its last value."""
+        sections_ = ((name, section) for name, section in self if isinstance(section, Section))
+        settings = {f"{name}.{key}": value for name, section in sections_ for key, value in section}
+        return {
+            key: value.steps(self.horizon_steps)
+            for key, value in settings.items()
+            if isinstance(value, Ramp | Piecewise)
+        }
+
     @model_validator(mode="after")
     def _evaluation_applies(self) -> Self:
         if self.eval.sample and not isinstance(self, ActorCriticConfig):
@@ -64,11 +91,11 @@ class Config(Section):
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump())
 
-    def differences(self, other: Self) -> list[str]:
+    def differences(self, other: Self, among: Collection[str] | None = None) -> list[str]:
         """The settings that make `other` a different run, as 'key is ours, not theirs'."""
         ours, theirs = dotted(self.model_dump()), dotted(other.model_dump())
         keys = [key for key in ours | theirs if key.partition(".")[0] not in FREE_TO_CHANGE]
-        changed = [key for key in keys if ours.get(key) != theirs.get(key)]
+        changed = [key for key in keys if ours.get(key) != theirs.get(key) and (among is None or key in among)]
         if "env_options.layout" in changed:
             return ["maze is laid out differently"]
         return [f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in changed]

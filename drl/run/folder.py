@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,12 @@ from drl.run.config import Config
 from drl.run.recipe_files import read_toml
 from drl.run.settings import validate
 from drl.run.user_parts import named_parts
+
+_STARTING_SECONDS = 5
+
+
+class FolderInUse(UserError):
+    """Another process has it."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,8 @@ class Run:
         return str(self.path)
 
 
-def default_path(config: Config) -> Path:
-    env = Path(config.env).stem if config.env.lower().endswith(MAZE_SUFFIXES) else config.env
-    return Path("checkpoints") / file_name(f"{config.recipe}-{env}-{config.seed}")
+def default_name(recipe: str, env: str, seed: int) -> str:
+    return file_name(f"{recipe}-{Path(env).stem if env.lower().endswith(MAZE_SUFFIXES) else env}-{seed}")
 
 
 def file_name(text: str) -> str:
@@ -86,6 +92,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = user_path(path)
         self.config = self.path / "config.toml"
+        self.request = self.path / "request.json"
         self.policy = self.path / "policy.safetensors"
         self.best = self.path / "best.safetensors"
         self.summary = self.path / "summary.json"
@@ -94,6 +101,22 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         return self.config.is_file() and (self.state.is_dir() or self.policy.exists())
+
+    def wait_for_run(self) -> bool:
+        """For the settings that a process writes just after it has locked the folder."""
+        deadline = time.monotonic() + _STARTING_SECONDS
+        while not self.holds_run() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self.holds_run()
+
+    def has_policy(self) -> bool:
+        return self.policy.exists() or self.best.exists()
+
+    def steps_saved(self) -> int:
+        try:
+            return int(json.loads(self.summary.read_bytes())["steps"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return 0  # the next save writes it again
 
     def saved_config(self) -> Config | None:
         """The settings of the run that is here, or None if nothing is. Anything else here is refused."""
@@ -112,7 +135,8 @@ class RunFolder:
 
     def _is_empty(self) -> bool:
         """Apart from what a start leaves if it is killed before its settings are written."""
-        leftovers = {self.state, self._lock, self.path / f"{self.config.name}{PARTIAL_SUFFIX}"}
+        leftovers = {self.state, self._lock, *(Path(f"{path}{PARTIAL_SUFFIX}") for path in (self.config, self.request))}
+        leftovers |= {self.request} if self.state.is_dir() else set()
         return self.path.is_dir() and all(path in leftovers for path in self.path.rglob("*"))
 
     @contextmanager
@@ -123,7 +147,7 @@ class RunFolder:
             self.state.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise UserError(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
+            raise FolderInUse(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Use another --out.") from error
         try:
@@ -167,6 +191,11 @@ class RunFolder:
             return run if run.steps >= config.steps or reached_goal else None
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.summary} is damaged. Copy it again from its source.") from error
+
+    def complete(self, config: Config) -> Run | None:
+        """The result, if the run is finished, has its policy, and was scored as `config` asks."""
+        run = self.finished(config)
+        return run if run and self.policy.exists() and self.read_config().eval.scores_like(config.eval) else None
 
     def drop_replay(self) -> None:
         """The rest of the state is no use without it. A run that has no replay keeps its state."""

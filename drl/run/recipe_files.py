@@ -1,19 +1,52 @@
 """Finding and reading recipes, and what they extend."""
 
 import difflib
+import json
 import os
+import re
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from drl.core.errors import UserError
+from drl.run.settings import Settings, validate
 from drl.run.versions import FORMAT, require_known_format
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the recipes inside the package. A checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _MAX_FILE_BYTES = 16 * 2**20  # a run's settings include its maze
+# A file that is named after one of these would be taken for it, though no recipe may have that name.
+_WELL_KNOWN = ("sac", "td3", "ddpg", "trpo", "drq", "ddqn", "double-dqn", "dueling-dqn")
+
+
+class Recipe(NamedTuple):
+    """The files of a recipe, each after the one that it extends. The built-in ones come first."""
+
+    name: str
+    base: str | None  # the built-in recipe that it is, or starts from
+    built_in: list[Settings]
+    own: list[Settings]
+    handwritten: list[Settings]  # those of its own that neither drl nor a run wrote
+
+
+class Releases(NamedTuple):
+    """What drl had while it wrote formats 1 and 2. Their runs did not record which settings came from the user."""
+
+    settings: list[str]
+    files: dict[str, Settings]
+
+    @property
+    def recipes(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.files}
+
+
+@cache
+def earlier_releases() -> Releases:
+    return Releases(**json.loads(Path(__file__).with_name("recipes_0_2_0.json").read_bytes()))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -39,28 +72,86 @@ def descriptions() -> dict[str, str]:
     return {name: read_toml(_find(name, None, Path()))["description"] for name in names}
 
 
-def read_recipe(recipe: str, families: Sequence[str] | None) -> list[dict[str, Any]]:
-    """The recipe's file for the first of those families that it has one for, preceded by all that it extends."""
-    paths = [_find(recipe, families, Path())]
-    files = [read_toml(paths[0])]
-    files[0].setdefault("recipe", paths[0].name.partition(".")[0])
-    # A user's file needs to say only what differs from the recipe that is named after its algorithm.
-    while parent := files[-1].get("extends", paths[-1].parent != RECIPES and files[-1].get("algorithm", "dqn")):
-        path = _find(str(parent), families, paths[-1].parent)
+def read_recipe(recipe: str, families: Sequence[str] | None, released: bool = False) -> Recipe:
+    """The recipe's file for the first of those families that it has one for, and all that it extends.
+
+    With `released`, the built-in files are those of `earlier_releases`.
+    """
+    paths: list[Path] = []
+    files: list[Settings] = []
+    wanted: Any = recipe
+    while wanted:
+        path = _find(str(wanted), families, paths[-1].parent if paths else Path(), released)
         if path in paths:
             raise UserError(f"{path} extends itself, through {paths[-1]}.")
+        old = earlier_releases().files.get(path.name) if released and path.parent == RECIPES else None
         paths.append(path)
-        files.append(read_toml(path))
-    return files[::-1]
+        files.append(dict(old) if old else _read_recipe_file(path))
+        wanted = _parent(path, files[-1])
+
+    by_name = bool(_variants(recipe, released))
+    name = paths[0].name.partition(".")[0] if paths[0].parent == RECIPES else paths[0].name.removesuffix(".toml")
+    own = 0 if by_name else max(1, sum(path.parent != RECIPES for path in paths))
+    return Recipe(
+        name=str(files[0].setdefault("recipe", name)),
+        base=paths[own].name.partition(".")[0] if own < len(paths) else None,
+        built_in=files[own:][::-1],
+        own=files[:own][::-1],
+        handwritten=[
+            file for path, file in zip(paths, files, strict=True) if path.parent != RECIPES and "sized_for" not in file
+        ],
+    )
 
 
-def _find(recipe: str, families: Sequence[str] | None, beside: Path) -> Path:
+def _read_recipe_file(path: Path) -> Settings:
+    if path.is_dir() or path.suffix == ".safetensors":
+        kind = "a folder" if path.is_dir() else "a saved policy or state"
+        raise UserError(
+            f"{path} is {kind}, not a recipe. drl eval scores a policy, drl resume RUN continues a run, "
+            "and drl train RUN/config.toml --out OTHER repeats one."
+        )
+    return read_toml(path)
+
+
+def _parent(path: Path, file: Settings) -> Any:
+    """A user's file needs to say only what differs from the recipe that is named after its algorithm."""
+    if "extends" in file or path.parent == RECIPES:
+        return file.get("extends")
+    if "format" in file:
+        with suppress(UserError):
+            validate({key: value for key, value in file.items() if key != "out"})
+            return None  # a run's own settings are whole, and take nothing from a recipe that has changed since
+    if "algorithm" not in file and (namesake := _named_after(path)):
+        line = f'extends = "{namesake}"' if _variants(namesake) else 'extends = "NAME", with a name from drl list'
+        raise UserError(
+            f"{path} is named after {namesake}, but does not say what it runs, and so would train plain dqn. "
+            f'Add {line} at its top, or extends = "dqn" if that is what you mean.'
+        )
+    return file.get("algorithm", "dqn")
+
+
+def _named_after(path: Path) -> str | None:
+    """A recipe other than dqn that the file's name mentions."""
+    stem = path.name.lower().removesuffix(".toml")
+    for name in sorted({*descriptions(), *_WELL_KNOWN} - {"dqn"}, key=lambda name: (-len(name), name)):
+        spelling = name.replace("-", "[-_ .]?")
+        # Within a longer name, as in dqn-pong.toml, pong is only the game.
+        if stem == name if name == "pong" else re.search(f"(?<![a-z]){spelling}(?![a-z])", stem):
+            return name
+    return None
+
+
+def _variants(recipe: str, released: bool = False) -> list[Path]:
+    names = earlier_releases().files if released else (path.name for path in RECIPES.glob("*.toml"))
+    return sorted(RECIPES / name for name in names if name.partition(".")[0] == recipe.lower())
+
+
+def _find(recipe: str, families: Sequence[str] | None, beside: Path, released: bool = False) -> Path:
     """A path, or a name: `NAME.FAMILY.toml` if there is one, else `NAME.toml`. With no families, any will do."""
-    name = recipe.lower()
-    variants = sorted(path for path in RECIPES.glob("*.toml") if path.name.partition(".")[0] == name)
+    name, variants = recipe.lower(), _variants(recipe, released)
     if not variants:
         path = beside / os.path.expanduser(recipe)  # noqa: PTH111 (Path's raises on an unknown user)
-        if name.endswith(".toml") or path.is_file():
+        if name.endswith((".toml", ".safetensors")) or path.is_file() or (path / "config.toml").is_file():
             return Path(os.path.normpath(path.absolute()))
         names = list(descriptions())
         nearest = difflib.get_close_matches(name, names, 1)

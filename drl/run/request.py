@@ -1,16 +1,20 @@
 """Resolving a recipe, the user's changes and an environment into the settings of a run."""
 
+import copy
 import os
 from collections.abc import Collection, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from drl.core.errors import UserError
 from drl.envs import EnvFunction, EnvSource, find_env
 from drl.envs.names import import_requested, module_list, module_of
 from drl.envs.substitutes import find_substitute
-from drl.run.config import ActorCriticConfig, ClassicConfig, Config, RolloutConfig
+from drl.run.config import ActorCriticConfig, ClassicConfig, Config, RolloutConfig, dotted
 from drl.run.evaluation import require_playable
+from drl.run.idle_settings import idle_settings
 from drl.run.machine import choose_device
+from drl.run.probing import Experiment
 from drl.run.recipe_files import read_recipe
 from drl.run.settings import Settings, family_of, merge, read_count, validate
 from drl.run.user_parts import adopt_parts, locate, named_parts
@@ -24,7 +28,8 @@ class Request:
     def __init__(self, recipe: str | os.PathLike[str], changes: Sequence[Settings], imports: Collection[str]) -> None:
         recipe, changes = os.fspath(recipe), [adopt_parts(layer) for layer in changes]
         self._changes = changes
-        typed, written = merge(*changes), merge(*read_recipe(recipe, None))
+        files = read_recipe(recipe, None)
+        typed, written = merge(*changes), merge(*files.built_in, *files.own)
         early = merge(written, typed)
         if (env := early.get("env")) is None:
             raise UserError(f"The recipe {recipe} names no environment. Add --env, such as --env CartPole-v1.")
@@ -39,28 +44,60 @@ class Request:
         self.out = early.get("out")
         if not isinstance(self.out, str | os.PathLike | None):
             raise UserError(f"out must be a path, not {self.out!r}.")
-        self._files = read_recipe(recipe, self.source.families)
+        self.recipe = read_recipe(recipe, self.source.families)
+        self._recipe_given, self._early = recipe, early
+        self._experiments: list[Experiment] = []
 
-    def resolve(self, continued: Config | None = None) -> Config:
-        """A run that is `continued` keeps the horizon and the sizes that it started with."""
-        source, plain = self.source, merge(*self._files, *self._changes)
-        sized_for = plain.get("sized_for") or (continued and continued.sized_for)
+    def with_seed(self, seed: int) -> Self:
+        other = copy.copy(self)
+        other._changes = [*self._changes, {"seed": seed}]
+        return other
+
+    @property
+    def seed(self) -> int:
+        with suppress(UserError):  # an earlier run may have settings that today's recipe refuses
+            return self.resolve().seed
+        return read_count("seed", merge(self._early, *self._changes).get("seed", 0))
+
+    def given(self, sized_for: str) -> set[str]:
+        """The keys that the user gave, directly or in files."""
+        return set(dotted(_flattened(self.recipe.own, sized_for, self._changes)))
+
+    def idle_settings(self, config: Config) -> dict[str, str]:
+        given = dotted(_flattened(self.recipe.handwritten, config.sized_for, self._changes))
+        return idle_settings(config, self.source.spaces, given)
+
+    def experiment(self, config: Config) -> Experiment:
+        """Made once, for all seeds."""
+        if not self._experiments:
+            self._experiments.append(Experiment(self.source, config))
+        return self._experiments[0]
+
+    def resolve(
+        self, continued: Config | None = None, *, sized_like: Config | None = None, released: bool = False
+    ) -> Config:
+        """The settings of a run that is `continued` take the place of the built-in recipe.
+
+        `sized_like` lends only its choice of [cpu] or [cuda]. With `released`, the recipe is as in formats 1 and 2.
+        """
+        recipe = read_recipe(self._recipe_given, self.source.families, released) if released else self.recipe
+        files = [*([_kept_settings(continued)] if continued else recipe.built_in), *recipe.own]
+        source, plain = self.source, merge(*files, *self._changes)
+        sized_for = plain.get("sized_for") or (sized_like and sized_like.sized_for)
         if sized_for is None:
             on_cuda = choose_device(plain.get("device", "auto"), source.spaces).type == "cuda"
             sized_for = "cuda" if on_cuda else "cpu"
-        written = merge(*(layer for file in self._files for layer in (file, _device_table(file, sized_for))))
-        for key in ("extends", "cpu", "cuda"):
-            written.pop(key, None)
-        settings = merge(written, *self._changes)
-        settings.pop("out", None)
+        settings = _flattened(files, sized_for, self._changes)
         if settings.get("steps") == "auto" and source.suggested_steps:
             settings["steps"] = source.suggested_steps
 
         protocol = source.protocol or "none"
         if settings.get("protocol", protocol) != protocol:
             raise UserError("The id chooses the protocol: ALE/Pong-v5 is sticky, and PongNoFrameskip-v4 is classic.")
-        defaults: Settings = {"horizon_steps": continued.horizon_steps if continued else settings.get("steps")}
-        defaults["features"] = {"scale": continued.features.scale if continued else source.spaces.suggested_scale()}
+        defaults: Settings = {"horizon_steps": settings.get("steps")}
+        # Format 1 did not scale images of floats.
+        scale = sized_like.features.scale if sized_like and released else source.spaces.suggested_scale()
+        defaults["features"] = {"scale": scale}
         if source.suggested_gamma:
             defaults["gamma"] = source.suggested_gamma
         family = family_of(settings)
@@ -83,12 +120,27 @@ class Request:
         config = validate(merge(defaults, settings, facts, _network_and_features(settings, source, is_deep)))
         if isinstance(config, RolloutConfig) and source.protocol and not config.clip_rewards:
             # Atari's recipes leave rewards unscaled only because they are clipped.
-            wanted = merge({"rollout": {"normalise_rewards": True}}, *self._changes)["rollout"]["normalise_rewards"]
+            chosen = _flattened(files if continued else recipe.own, sized_for, self._changes)
+            wanted = merge({"rollout": {"normalise_rewards": True}}, chosen)["rollout"]["normalise_rewards"]
             config = validate(merge(config.model_dump(), {"rollout": {"normalise_rewards": wanted}}))
         require_playable(config.eval.epsilon, source.spaces)
         for name in named_parts(config.model_dump()):
             locate(name)  # refuses one that only a file has asked for
         return config
+
+
+def _flattened(files: Sequence[Settings], sized_for: Any, changes: Sequence[Settings]) -> Settings:
+    written = merge(*(layer for file in files for layer in (file, _device_table(file, sized_for))))
+    for key in ("extends", "cpu", "cuda"):
+        written.pop(key, None)
+    settings = merge(written, *changes)
+    settings.pop("out", None)
+    return settings
+
+
+def _kept_settings(config: Config) -> Settings:
+    """The environment's options come from the request, and the device and cores from this machine."""
+    return config.model_dump(exclude={"env_options": True, "device": True, "machine": {"threads"}})
 
 
 def _network_and_features(settings: Settings, source: EnvSource, is_deep: bool) -> Settings:

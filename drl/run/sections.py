@@ -179,6 +179,10 @@ class Eval(Section):
     sample: bool = False
     clip_steps: Annotated[Count, Field(le=10_000)] = 0
 
+    def scores_like(self, other: Self) -> bool:
+        """Whether both give a policy the same score."""
+        return (self.episodes, self.epsilon, self.sample) == (other.episodes, other.epsilon, other.sample)
+
 
 class Goal(Section):
     score: Annotated[Number, Field(gt=-math.inf)] = math.inf

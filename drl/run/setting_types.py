@@ -73,6 +73,9 @@ class Piecewise(Section):
     kind: Literal["piecewise"] = "piecewise"
     points: list[tuple[Count, Level]]
 
+    def steps(self, horizon_steps: int) -> int:
+        return self.points[-1][0]
+
 
 def _schedule_form(value: Any) -> str:
     fields = value.model_dump() if isinstance(value, Section) else value

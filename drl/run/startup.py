@@ -1,6 +1,7 @@
 """Getting a run under way: check all that could refuse it, restore its state, and only then touch its folder."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import torch
 
@@ -20,17 +21,31 @@ from drl.run.config import Config, DQNConfig, RolloutConfig
 from drl.run.env_settings import configure_source
 from drl.run.evaluation import Evaluator
 from drl.run.events import EventLog
-from drl.run.folder import Run, RunFolder
+from drl.run.folder import FolderInUse, Run, RunFolder, command_for
 from drl.run.maze_verdict import MOST_CELLS_PLANNED_UNASKED, maze_verdict
 from drl.run.monitor import Monitor
+from drl.run.origin import Origin
 from drl.run.policy import Policy
+from drl.run.probing import Experiment
 from drl.run.progress import ProgressDisplay
 from drl.run.settings import validate
+from drl.run.storage import read_tree
 from drl.run.trainer import Loop
 from drl.run.training import Record, Training
+from drl.run.user_parts import remember_parts
 
 
-def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quiet: bool = False) -> Run:
+def start_or_continue(
+    config: Config,
+    source: EnvSource,
+    folder: RunFolder,
+    quiet: bool = False,
+    origin: Origin | None = None,
+    experiment: Experiment | None = None,
+    is_new: bool = False,
+) -> Run:
+    """`origin` is recorded in the folder. With `is_new`, no run that has a policy may be there."""
+    remember_parts(folder.path, config.model_dump())
     cores = min(config.machine.threads or machine.usable_cores(), machine.usable_cores())
     checkpoints = Checkpoints(folder.state, cores)
     with ExitStack() as stack:
@@ -41,12 +56,20 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
         display = stack.enter_context(closing(ProgressDisplay(quiet, bar=not config.log.updates)))
         saved = None
         if continuing := folder.saved_config() is not None:
+            if is_new and folder.has_policy():
+                raise _just_started(folder)
+            if not checkpoints.file.exists() and (run := folder.complete(config)):
+                display.say(f"{folder.path} is already finished, at {run.steps:,} steps.")
+                return run
             stack.enter_context(folder.locked())
             saved = _load_state(config, source, folder, checkpoints)
         record = Record(**saved["record"]) if saved else Record()
-        if record.is_finished(config):
-            further = "--set goal.score=inf" if record.steps < config.steps else "a larger --steps"
-            display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on, give {further}.")
+        if saved and not validate(saved["config"]).eval.scores_like(config.eval):
+            record.score = None
+        if record.is_finished(config) and not _has_lost_files(folder, display):
+            goal = "--set goal.score=inf" if record.steps < config.steps else f"--steps {2 * record.steps}"
+            further = f"{command_for('resume', folder.path, config)} {goal}"
+            display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on: {further}")
             return folder.result(config, record.summary())
 
         source = configure_source(source, config, Spaces.from_json(saved["spaces"]) if saved else None)
@@ -68,29 +91,60 @@ def start_or_continue(config: Config, source: EnvSource, folder: RunFolder, quie
             display.say(f"Planning gives the start a value of {format_number(best_value, digits=6, trim=True)}.")
         if saved:
             _restore(loop, saved, display)
+            _announce_ended_schedules(config, loop.steps, validate(saved["config"]).steps, display)
             load_global_state(saved.get("generators", {}), trainer.device)
 
         if not continuing:
             stack.enter_context(folder.locked())
             if folder.saved_config() is not None:
-                raise UserError(f"Another process has just started a run in {folder.path}. Use another --out.")
+                raise _just_started(folder)
+        if saved is None:
+            checkpoints.file.unlink(missing_ok=True)
+        if origin is not None:
+            origin.write(folder.request)
         folder.write_config(config)
         events = stack.enter_context(closing(EventLog(folder.path, loop.steps, saved and saved["events"])))
         monitor = Monitor(config, events, display, loop.steps, saved and saved["monitor"])
         evaluator = stack.enter_context(closing(Evaluator(source, cores)))
         stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
-        Training(config, source, folder, trainer, record, checkpoints, events, monitor, evaluator, display).run()
+        Training(config, source, folder, trainer, record, checkpoints, events, monitor, evaluator, display).run(
+            partial(_forget_counters, folder, experiment)
+        )
         if not quiet and (verdict := maze_verdict(trainer.policy(), source.maze, record.score)):
             display.say(verdict)
     return folder.result(config, record.summary())
 
 
+def _just_started(folder: RunFolder) -> FolderInUse:
+    return FolderInUse(f"Another process has just started a run in {folder.path}. Use another --out.")
+
+
+def _has_lost_files(folder: RunFolder, display: ProgressDisplay) -> bool:
+    """A finished run that is started again writes them from its state, and takes no step."""
+    with suppress(UserError, FileNotFoundError):
+        read_tree(folder.policy, "policy")
+        if folder.steps_saved():
+            return False
+    display.say(f"The policy or summary in {folder.path} is missing or damaged. Writing them again from its state.")
+    return True
+
+
+def _forget_counters(folder: RunFolder, experiment: Experiment | None) -> None:
+    """Whatever training itself changes in the user's modules is not an edit."""
+    if experiment is None or (origin := Origin.read(folder.request)) is None:
+        return
+    if (trimmed := origin.without(experiment.changed_by_training())) != origin:
+        trimmed.write(folder.request)
+
+
 def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoints: Checkpoints) -> State | None:
     if not checkpoints.file.exists():
-        if folder.policy.exists() or folder.best.exists():
+        if folder.has_policy():
             raise UserError(f"{folder.path} has a policy but no saved state to go on from. Use another --out.")
         return None
     saved = checkpoints.load()
+    if saved["record"]["steps"] == 0 and not folder.has_policy():
+        return None  # starting afresh gives the same run, and suits code that has been mended since
     if differences := validate(saved["config"]).differences(config):  # config.toml has been edited
         raise UserError(f"The checkpoint in {folder.path} has other settings: {differences[0]}. Change it back.")
     if not (spaces := Spaces.from_json(saved["spaces"])).matches(source.spaces):
@@ -126,6 +180,13 @@ def _announce(config: Config, source: EnvSource, device: torch.device, display: 
         longest = (config.rollout.steps + config.longest_wait) * config.num_envs
         if longest > config.steps:
             display.say(f"A rollout takes up to {longest:,} steps, so this run may learn nothing.")
+
+
+def _announce_ended_schedules(config: Config, steps: int, earlier_budget: int, display: ProgressDisplay) -> None:
+    reached = max(steps, earlier_budget)
+    ended = ", ".join(key for key, end in config.schedule_ends().items() if end <= reached)
+    if ended and config.steps > earlier_budget:
+        display.say(f"These schedules have ended by step {reached:,}, and hold their last values: {ended}.")
 
 
 def _restore(loop: Loop, saved: State, display: ProgressDisplay) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -54,8 +55,11 @@ class Record:
         return self.evaluated_at + _TRAINING_STEPS_PER_EVALUATION_STEP * self.evaluation_steps
 
     def is_finished(self, config: Config) -> bool:
-        out_of_steps = self.steps >= config.steps and self.evaluated_at == self.steps
-        return out_of_steps or (self.goal_reached is not None and self.goal_reached >= config.goal.score)
+        return self.has_ended(config) and self.evaluated_at == self.steps and self.score is not None
+
+    def has_ended(self, config: Config) -> bool:
+        """Whether training has, though the last evaluation may be to come."""
+        return self.steps >= config.steps or (self.goal_reached is not None and self.goal_reached >= config.goal.score)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -97,7 +101,8 @@ class Training:
         self._machine = machine.describe(self.trainer.device)
         self._began = time.perf_counter() - self.record.seconds
 
-    def run(self) -> None:
+    def run(self, after_save: Callable[[], None]) -> None:
+        self._after_save = after_save
         with deferred_signals(self._in_environment, self._give_up_waiting) as stop:
             if not self.checkpoints.file.exists():
                 self.events.text(0, "settings", self.config.to_toml())
@@ -173,7 +178,7 @@ class Training:
         periodic = _due(config.eval.every_steps, record.evaluated_at, steps) and steps >= record.rested_at
         if steps >= config.steps and steps > self._saved_at:
             self._save()  # the last evaluation may crash the whole process
-        if periodic or steps >= config.steps:
+        if periodic or steps >= config.steps or record.has_ended(config):
             self._evaluate(stop)
         if _due(config.goal.every_steps, record.goal_checked_at, steps):
             self._check_goal(stop)
@@ -284,7 +289,9 @@ class Training:
         window = {"training_episodes": self.monitor.recent_episodes}
         self.folder.write_summary(record.summary() | scores | window | facts | self._machine)
         self._save_state()
-        self._saved_at, self._saved_time = self._loop.steps, time.monotonic()
+        self._saved_at = self._loop.steps
+        self._after_save()
+        self._saved_time = time.monotonic()
 
     def _save_state(self) -> None:
         followed = self.trainer.followed

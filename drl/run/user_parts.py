@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from drl.core.errors import UserError
@@ -13,6 +14,17 @@ _SETTINGS = (("network",), ("dqn", "loss"), ("pqn", "loss"), ("actor_critic", "l
 
 # Those passed as objects in this process, where they may have no name that could be imported.
 given_parts: dict[str, Callable[..., Any]] = {}
+# Two runs' parts may share a name, as two closures or a class that a notebook defines again do.
+_parts_of_runs: dict[Path, dict[str, Callable[..., Any]]] = {}
+
+
+def remember_parts(run: Path, settings: dict[str, Any]) -> None:
+    _parts_of_runs[run.resolve()] = {name: given_parts[name] for name in part_names(settings) if name in given_parts}
+
+
+def recall_parts(run: Path) -> None:
+    """Their names then stand for the objects that this process gave to that run."""
+    given_parts.update(_parts_of_runs.get(run.resolve(), {}))
 
 
 def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:

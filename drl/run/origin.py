@@ -1,0 +1,35 @@
+"""A run's `request.json`: what was asked for, as distinct from the settings that the request came to."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from drl.core.errors import UserError
+from drl.core.files import write_atomically
+
+
+class Origin(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    recipe: str | None  # the built-in one that gave the rest of the settings
+    given: list[str]  # the keys that came from the user. config.toml has their values.
+    budgets: list[int]  # each `steps` that `train` has been asked for
+    checksums: dict[str, int] = {}  # of the user's code and data
+    probe: list[list[float]] = []  # how the user's environment answered a few random actions
+    edited: bool = False  # it was resumed after an edit, so no one command describes it
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """Formats 1 and 2 have none."""
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else None
+        except ValidationError as error:
+            raise UserError(f"{path} is damaged. Copy it again from its source, or delete it.") from error
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json().encode() + b"\n")
+
+    def without(self, names: set[str]) -> Self:
+        kept = {name: checksum for name, checksum in self.checksums.items() if name not in names}
+        return self.model_copy(update={"checksums": kept})

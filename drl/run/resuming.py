@@ -1,0 +1,46 @@
+"""What `drl resume` checks, and what it tells the user."""
+
+from collections.abc import Collection
+
+from drl.core.errors import UserError
+from drl.envs import EnvSource
+from drl.envs.names import without_checksum
+from drl.run.config import FREE_TO_CHANGE, Config
+from drl.run.folder import RunFolder
+from drl.run.origin import Origin
+from drl.run.probing import Evidence, Experiment
+
+_NEW_RUN = "To change that, train a new run."
+
+
+def require_same_task(folder: RunFolder, saved: Config, config: Config, source: EnvSource) -> None:
+    """Or the run's files would name one environment, and its score would come from another."""
+    names = [without_checksum(name).rpartition(":")[2] for name in (saved.env, source.name)]
+    differences = [f"env is {saved.env}, not {source.name}"] if names[0] != names[1] else saved.differences(config)
+    if differences:
+        raise UserError(f"{folder.path} holds a different run: its {'; '.join(differences[:3])}. {_NEW_RUN}")
+
+
+def resumed_origin(
+    folder: RunFolder, saved: Config, source: EnvSource, experiment: Experiment, changed_keys: Collection[str]
+) -> tuple[Origin | None, list[str]]:
+    """A run goes on with edited code, so that a fault can be mended, unless the environment is seen to differ.
+
+    Returns its record of the request, and notes for the user.
+    """
+    if (origin := Origin.read(folder.request)) is None:
+        renamed = source.name.rpartition(":")[2] != saved.env.rpartition(":")[2]
+        return None, [f"The run was trained on {saved.env}, and this function gives {source.name}."] * renamed
+    if not folder.has_policy():  # it starts afresh, so its earlier code has left no trace
+        return origin.model_copy(update=experiment.evidence()._asdict()), []
+    edited, behaves_differently = experiment.compare(Evidence(origin.checksums, origin.probe))
+    if behaves_differently:
+        raise UserError(
+            f"{folder.path} holds a different run: its environment gave other observations or rewards. {_NEW_RUN}"
+        )
+    free = {key for key in changed_keys if key.partition(".")[0] in FREE_TO_CHANGE and key != "steps"}
+    origin = origin.model_copy(
+        update={"given": sorted({*origin.given, *free}), "edited": origin.edited or bool(edited)}
+    )
+    note = f"Code or data has changed since {folder.path} began ({', '.join(edited[:3])}). It goes on with the change."
+    return origin, [note] if edited else []
