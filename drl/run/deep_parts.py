@@ -38,7 +38,7 @@ def build_learner(config: DeepConfig, spaces: Spaces, device: torch.device) -> t
             needed = TRAINING_BYTES_PER_WEIGHT * sum(map(torch.numel, build_network(config, spaces).parameters()))
         machine.require_memory("network", needed, machine.free_host_bytes(), "model.hidden")
 
-    bfloat16 = machine.uses_bfloat16(config.machine.precision, device, config.convolves)
+    bfloat16 = config.convolves and machine.uses_bfloat16(config.machine.precision, device, spaces)
     network = build_network(config, spaces, bfloat16).to(device)
     settings = config.optimizer
     rate = config.schedule(settings.learning_rate)(0)

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -18,6 +19,7 @@ from drl.run.device_trial import passes_trial
 
 # On a CPU, a batch of a few dozen images cannot keep more than this busy.
 _MOST_TORCH_THREADS = 8
+_FEWEST_BFLOAT16_PIXELS = 84 * 84  # small images have too little arithmetic to gain from it
 _LARGEST_KEPT_BLOCK_BYTES = 31 * 2**20
 _GPU_RESERVE_BYTES = 1_500_000_000  # for the network, its activations and the graphs' pools
 _DEVICES = ("cuda", "mps", "cpu")  # fastest first
@@ -53,11 +55,16 @@ def fastest_device() -> torch.device:
     return torch.device(next(usable))
 
 
-def uses_bfloat16(precision: str, device: torch.device, convolves: bool) -> bool:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def uses_bfloat16(precision: str, device: torch.device, spaces: Spaces) -> bool:
+    """For a CNN. `auto` takes it where the hardware has it, and on a CPU only for large images of bytes."""
+    if device.type == "cpu":
+        is_large = spaces.dtype == np.uint8 and math.prod(spaces.shape) >= _FEWEST_BFLOAT16_PIXELS
+        native = is_large and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    else:
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bfloat16" and device.type == "cuda" and not native:
         raise UserError("This GPU has no bfloat16 arithmetic. Use machine.precision=auto.")
-    return convolves and (precision == "bfloat16" or (precision == "auto" and native))
+    return precision == "bfloat16" or (precision == "auto" and native)
 
 
 def usable_cores() -> int:
