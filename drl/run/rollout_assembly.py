@@ -84,7 +84,7 @@ def _require_memory(config: RolloutConfig, spaces: Spaces, agent: RolloutAgent) 
     free = machine.free_bytes(agent.device)
     stored, working = rollout_bytes(config, spaces, agent.network)
     machine.require_memory("rollout", stored, free, "rollout.wait_steps" if wait > settings.steps else "rollout.steps")
-    # A rollout that waits has many sizes, and on a card each keeps its graph's memory.
+    # A rollout that waits has many sizes, and on a GPU each keeps its graph's memory.
     graphs = 5 if wait and agent.device.type == "cuda" else 1
     machine.require_memory("minibatch", graphs * working, free - stored, "rollout.minibatches")
     return stored
