@@ -69,7 +69,11 @@ class MaskInObservation(Masked):
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES, "pqn"])
-@pytest.mark.parametrize("env", [lambda: gym.Wrapper(MaskMethod()), MaskInObservation], ids=["method", "key"])
+@pytest.mark.parametrize(
+    "env",
+    [lambda: gym.Wrapper(MaskMethod()), MaskInObservation, lambda: wrappers.FlattenObservation(MaskInObservation())],
+    ids=["method", "key", "flattened"],
+)
 def test_every_kind_of_mask_is_honoured(env, recipe):
     run = train(env, recipe, set={"eval.epsilon": 0.5})
     assert {run.score} == {score for _, score in curve(run, "episode/return")} == {0}

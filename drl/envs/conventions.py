@@ -24,13 +24,22 @@ def conventional(env: Env) -> Env:
     if not isinstance(env.action_space, gym.spaces.Discrete):
         return env
     if has_mask_key(env.observation_space):
-        return _MaskInInfo(
-            env, lambda observation: observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
-        )
+        return _MaskInInfo(env, _observed_mask)
+    for layer in layers(env):  # as when FlattenObservation hides the key
+        if isinstance(layer, gym.Wrapper) and has_mask_key(layer.env.observation_space):
+            if layer.env.action_space == env.action_space and not is_users(
+                layer
+            ):  # a user's wrapper may rely on what it wraps
+                layer.env = _MaskInInfo(layer.env, _observed_mask)
+            break
     owner: Any = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
     if owner is not None:
         return _MaskInInfo(env, lambda _: masks() if callable(masks := owner.action_masks) else masks)
     return env
+
+
+def _observed_mask(observation: Any) -> Any:
+    return observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
 
 
 def finite_reward(reward: Any) -> float:
