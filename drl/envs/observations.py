@@ -1,6 +1,7 @@
 """Reading an observation as its space describes it, and refusing one that the space does not describe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -47,30 +48,36 @@ def read_state(value: Any, first: int, count: int, name: str = "an observation")
     return int(number) - first
 
 
-def flatten(space: gym.Space[Any], observation: Any) -> Array:
-    """What `gymnasium.spaces.flatten` gives, as float32. That would let a bad value light another part's bit."""
-    return np.concatenate(list(_flat_parts(space, observation, "observation")))
+def flattener(space: gym.Space[Any], name: str = "observation") -> Callable[[Any], Array]:
+    """Gives what `gymnasium.spaces.flatten` does, as float32. That would let a bad value set another part's bit."""
+    if isinstance(space, spaces.Discrete):
+        return partial(_one_hot, int(space.start), int(space.n), name)
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return partial(_flat_array, space, name)
+    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+    return partial(_joined, [(key, flattener(part, f"{name}[{key!r}]")) for key, part in parts], name)
 
 
-def _flat_parts(space: gym.Space[Any], value: Any, name: str) -> Iterator[Array]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces):
-            try:
-                inner = value[key]
-            except (KeyError, IndexError, TypeError):
-                raise UserError(f"The observation space has {name}[{key!r}], but the observation lacks it.") from None
-            yield from _flat_parts(part, inner, f"{name}[{key!r}]")
-        if isinstance(space, spaces.Tuple) and len(value) > len(space):
-            raise UserError(f"Expected {name} to have {len(space)} parts, but it has {len(value)}.")
-    elif isinstance(space, spaces.Discrete):
-        one_hot = np.zeros(space.n, np.float32)
-        one_hot[read_state(value, int(space.start), int(space.n), name)] = 1
-        yield one_hot
-    else:
-        yield _flat_array(space, value, name)
+def _joined(parts: list[tuple[Any, Callable[[Any], Array]]], name: str, value: Any) -> Array:
+    arrays = []
+    for key, flatten in parts:
+        try:
+            part = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise UserError(f"The observation space has {name}[{key!r}], but the observation lacks it.") from None
+        arrays.append(flatten(part))
+    if len(value) > len(parts) and not isinstance(value, Mapping):
+        raise UserError(f"Expected {name} to have {len(parts)} parts, but it has {len(value)}.")
+    return np.concatenate(arrays)
 
 
-def _flat_array(space: gym.Space[Any], value: Any, name: str) -> Array:
+def _one_hot(first: int, count: int, name: str, value: Any) -> Array:
+    one_hot = np.zeros(count, np.float32)
+    one_hot[read_state(value, first, count, name)] = 1
+    return one_hot
+
+
+def _flat_array(space: gym.Space[Any], name: str, value: Any) -> Array:
     array = read_array(value, space, name)
     assert space.shape is not None
     if array.shape != space.shape and array.squeeze().shape != tuple(side for side in space.shape if side != 1):

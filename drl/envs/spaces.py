@@ -9,7 +9,7 @@ from gymnasium import spaces
 from drl.core.errors import UserError
 from drl.core.records import Array, any_true
 from drl.envs.actions import UNBOUNDED, ContinuousActions, read_actions
-from drl.envs.observations import flatten, has_channels_last, read_array, read_state
+from drl.envs.observations import flattener, has_channels_last, read_array, read_state
 
 MAX_STATES = 10_000_000
 MAX_ACTIONS = 100_000
@@ -46,6 +46,7 @@ class Spaces:
         self.discrete_sizes = _discrete_sizes(observation)  # empty unless every part is discrete
         self.scale, self.channels_last = 1.0, False
         self.kind, self.dtype = "vector", np.float32
+        self._flatten = flattener(observation)
         self.observes_mask = has_mask_key(observation) and not self.continuous
 
         if isinstance(observation, spaces.Discrete):
@@ -95,7 +96,8 @@ class Spaces:
         """One observation as the environment gives it, in `shape` and `dtype`. It may share that one's memory."""
         space = self.observation
         if isinstance(space, spaces.Box):
-            array = read_array(observation, space)
+            is_ready = type(observation) is np.ndarray and observation.dtype.type is self.dtype
+            array: Array = observation if is_ready else read_array(observation, space)
             if array.shape != space.shape:
                 raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
             if array.shape == self.shape and not self.channels_last:
@@ -103,7 +105,7 @@ class Spaces:
             return (np.moveaxis(array, -1, -3) if self.channels_last else array).reshape(self.shape)
         if isinstance(space, spaces.Discrete):
             return np.array([read_state(observation, int(space.start), int(space.n))], np.int64)
-        return flatten(space, observation)
+        return self._flatten(observation)
 
     def read_mask(self, mask: Any) -> Array:
         """An action mask as booleans. `None` allows every action."""
@@ -113,7 +115,7 @@ class Spaces:
         legal = given.astype(bool)
         if legal.shape != (self.num_actions,):
             raise UserError(f"Expected an action mask of shape ({self.num_actions},), but got {legal.shape}.")
-        if given.dtype != bool and any_true(given != legal):
+        if given.tobytes() != legal.tobytes() and any_true(given != legal):  # the first test is the quicker
             raise UserError(
                 f"An action mask holds True or 1 for a legal action and False or 0 for the rest, not {mask!r:.100}."
             )
