@@ -19,6 +19,8 @@ from torch import nn
 import drl
 from drl import api
 from drl.nets import Encoder
+from drl.results.groups import group_seeds
+from drl.results.histories import read_histories
 from drl.results.plan import Plan, refuse_idle_settings
 from drl.results.variations import read_space
 from drl.run import recipe_files
@@ -230,6 +232,15 @@ def test_edited_code_or_data_is_another_run(edit, file, old, new, named):
     assert (other.score > run.score, quick("task:Task-v0")) == (True, other)
 
 
+def test_a_report_keeps_edited_code_apart(edit):
+    quick("task:Task-v0"), quick("task:Task-v0", seed=1)
+    edit("task.py", "PRIZE = 1", "PRIZE = 9")
+    quick("task:Task-v0")
+    (groups,), notes = group_seeds(read_histories([Path("checkpoints")])[0])
+    assert [(group.agent, len(group.runs)) for group in groups] == [("q-learning code=1", 2), ("q-learning code=2", 1)]
+    assert not notes
+
+
 def test_comments_counters_and_unrelated_code_are_no_edit(edit):
     run = quick("task:Task-v0")
     assert quick("task:Task-v0") == run
@@ -318,11 +329,11 @@ def scaled(weight):
     return loss
 
 
-def squashed(limit):
+def squashed(limit, width=3):
     class Squashed(Encoder):
         def __init__(self, spaces):
             super().__init__()
-            self.features, self.layer = 3, nn.Linear(4, 3)
+            self.features, self.layer = width, nn.Linear(4, width)
 
         def forward(self, observations):
             return self.layer(observations).clamp(-limit, limit)
@@ -343,6 +354,12 @@ def test_networks_and_losses_that_share_a_name_are_told_apart(recipe, key, make)
     assert (run(part), run(make(0.01))) == (first, first)
     assert run(make(100)).path != first.path
     assert drl.load(first).value(np.ones(4)) == value
+
+
+def test_resume_refuses_a_network_that_the_weights_do_not_fit():
+    run = train(network=squashed(1), steps=20)
+    with pytest.raises(drl.UserError, match=r"weights do not fit .*Squashed.*size mismatch"):
+        drl.resume(run, steps=40, network=squashed(1, width=5))
 
 
 def plan(**changes):

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from drl.core.records import Array
 from drl.results.atari import human_normalised
 from drl.results.histories import History
 from drl.run.config import FREE_TO_CHANGE, Config, dotted
+from drl.run.origin import Origin
 from drl.run.settings import Settings
 
 T = TypeVar("T")
@@ -68,11 +69,11 @@ class Suite:
 
 def group_seeds(histories: Sequence[History]) -> tuple[list[list[Group]], list[str]]:
     """The groups on each task, and notes on runs that repeat another's seed."""
-    tasks = _collect(histories, lambda run: _task_settings(run.config))
+    tasks = _collect(_with_code_numbers(histories), lambda run: _task_settings(run.config))
     groups, notes = [], []
     for task, runs in zip(_names([_task_settings(runs[0].config) for runs in tasks], "env"), tasks, strict=True):
-        agents = _collect(runs, lambda run: _agent_settings(run.config))
-        names = _names([_agent_settings(seeds[0].config) for seeds in agents], "recipe")
+        agents = _collect(runs, _agent_and_code)
+        names = _names([_agent_and_code(seeds[0]) for seeds in agents], "recipe")
         groups.append([Group(task, name, []) for name in names])
         for group, seeds in zip(groups[-1], agents, strict=True):
             for run in sorted(seeds, key=lambda run: (run.config.seed, run.result is None)):
@@ -85,22 +86,43 @@ def group_seeds(histories: Sequence[History]) -> tuple[list[list[Group]], list[s
 
 def atari_suites(groups: Iterable[Group]) -> list[Suite]:
     """Each game gives as many seeds as the one with the fewest, so that games weigh alike."""
-    scored = [(group.config, scores) for group in groups if (scores := group.normalised_scores) is not None]
-    finished = [(config, scores) for config, scores in scored if len(scores)]
+    scored = [(group.runs[0], scores) for group in groups if (scores := group.normalised_scores) is not None]
+    finished = [(run, scores) for run, scores in scored if len(scores)]
 
-    def rules(config: Config) -> Settings:
-        return _task_settings(config) | {"env": None}
+    def rules(run: History) -> Settings:
+        return _task_settings(run.config) | {"env": None}
 
     suites = []
     protocols = _collect(finished, lambda game: rules(game[0]))
     names = _names([rules(games[0][0]) for games in protocols], "protocol")
     for protocol, games in zip(names, protocols, strict=True):
-        agents = _collect(games, lambda game: _agent_settings(game[0]))
-        for agent, own in zip(_names([_agent_settings(own[0][0]) for own in agents], "recipe"), agents, strict=True):
+        agents = _collect(games, lambda game: _agent_and_code(game[0]))
+        for agent, own in zip(_names([_agent_and_code(own[0][0]) for own in agents], "recipe"), agents, strict=True):
             seeds = min(len(scores) for _, scores in own)
             matrix = np.array([scores[:seeds] for _, scores in own])
-            suites.append(Suite(protocol, agent, [config.env for config, _ in own], matrix))
+            suites.append(Suite(protocol, agent, [run.config.env for run, _ in own], matrix))
     return suites
+
+
+def _with_code_numbers(histories: Sequence[History]) -> list[History]:
+    """Runs from before and after an edit are not seeds of one experiment. Atari's games share their numbers."""
+
+    def experiment(run: History) -> Settings:
+        return _agent_settings(run.config) | (_task_settings(run.config) if run.config.protocol == "none" else {})
+
+    numbered = {}
+    for runs in _collect(histories, experiment):
+        versions: list[Origin] = []
+        for run in runs:
+            if (origin := run.origin) is not None:
+                index = next((i for i, version in enumerate(versions) if origin.has_code_of(version)), len(versions))
+                versions += [origin] if index == len(versions) else []
+                numbered[run] = replace(run, code=index + 1)
+    return [numbered.get(run, run) for run in histories]
+
+
+def _agent_and_code(run: History) -> Settings:
+    return _agent_settings(run.config) | {"code": run.code}
 
 
 def _task_settings(config: Config) -> Settings:

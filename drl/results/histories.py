@@ -12,6 +12,7 @@ from drl.core.records import Array
 from drl.run.config import Config
 from drl.run.events import read_points
 from drl.run.folder import Run, RunFolder
+from drl.run.origin import Origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,9 +20,11 @@ class History:
     path: Path
     config: Config
     result: Run | None  # None until the run has finished
+    origin: Origin | None
     steps: Array  # this and the next two have an entry for each training episode
     seconds: Array
     returns: Array
+    code: int = 1  # which version of the user's code and data it had, among runs that are otherwise alike
 
 
 def read_histories(paths: Sequence[Path]) -> tuple[list[History], list[str]]:
@@ -59,4 +62,5 @@ def _runs_under(path: Path) -> Iterator[RunFolder]:
 def _read(folder: RunFolder) -> History:
     config = folder.read_config()
     points = np.array(read_points(folder.path, "episode/return"), float).reshape(-1, 3)
-    return History(folder.path, config, folder.finished(config), *points[np.isfinite(points).all(axis=1)].T)
+    result, origin = folder.finished(config), Origin.read(folder.request)
+    return History(folder.path, config, result, origin, *points[np.isfinite(points).all(axis=1)].T)

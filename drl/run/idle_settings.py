@@ -41,7 +41,6 @@ def _rules(config: Config, spaces: Spaces) -> _Rules:
     yield kind != "boxes", "features.edges", "unless features.kind=boxes"
     yield kind != "tiles", "features.bounds features.tiles features.tilings", "unless features.kind=tiles"
     yield convolves and kind != "raw", "features.kind", network
-    yield spaces.kind != "image", "features.channels", "unless the observations are images"
     yield config.goal.score == np.inf, "goal.every_steps", "without a goal.score"
     yield not isinstance(config, DQNConfig), "machine.replay", f"in {config.algorithm}, which has no replay"
     if isinstance(config, DeepConfig):

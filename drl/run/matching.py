@@ -135,7 +135,7 @@ def _continuation(request: Request, folder: RunFolder) -> Placement:
         config = request.resolve(sized_like=saved)
     else:
         config = _with_saved_settings(request, saved, [key for key in earlier.given if key not in given])
-    if recorded and without_checksum(config.env) == without_checksum(saved.env):
+    if "env" in earlier.checksums and without_checksum(config.env) == without_checksum(saved.env):
         config = config.model_copy(update={"env": saved.env})  # the recorded checksums say more
     if "horizon_steps" not in given:
         config = config.model_copy(update={"horizon_steps": saved.horizon_steps})

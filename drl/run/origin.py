@@ -30,6 +30,11 @@ class Origin(BaseModel):
     def write(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json().encode() + b"\n")
 
+    def has_code_of(self, other: Self) -> bool:
+        """Whether the two runs had the same code and data, as far as both recorded them."""
+        alike = all(other.checksums.get(name, checksum) == checksum for name, checksum in self.checksums.items())
+        return alike and not (self.edited or other.edited)
+
     def without(self, names: set[str]) -> Self:
         kept = {name: checksum for name, checksum in self.checksums.items() if name not in names}
         return self.model_copy(update={"checksums": kept})

@@ -146,7 +146,11 @@ class Policy:
     def from_tree(cls, tree: State, device: str = "cpu") -> Self:
         config, spaces = validate(tree["config"]), Spaces.from_json(tree["spaces"])
         network = build_network(_cheaply_initialised(config), spaces)
-        network.load_state_dict(tree["network"])
+        try:
+            network.load_state_dict(tree["network"])
+        except RuntimeError as error:
+            reason = " ".join(str(error).splitlines()[1:2]).strip()
+            raise UserError(f"The saved weights do not fit {config.network} as it is now. {reason}") from error
         network.to(choose_device(device, spaces)).eval()
         followed = tree["followed"] and cls.from_tree(tree["followed"], device)
         return cls(network, spaces, config, tree["steps"], tree["score"], followed)

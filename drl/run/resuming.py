@@ -8,6 +8,7 @@ from drl.envs.names import without_checksum
 from drl.run.config import FREE_TO_CHANGE, Config
 from drl.run.folder import RunFolder
 from drl.run.origin import Origin
+from drl.run.policy import Policy
 from drl.run.probing import Evidence, Experiment
 
 _NEW_RUN = "To change that, train a new run."
@@ -38,6 +39,8 @@ def resumed_origin(
         raise UserError(
             f"{folder.path} holds a different run: its environment gave other observations or rewards. {_NEW_RUN}"
         )
+    if edited and folder.policy.exists():
+        Policy.load(folder.path)  # refuses a network that the weights no longer fit
     free = {key for key in changed_keys if key.partition(".")[0] in FREE_TO_CHANGE and key != "steps"}
     origin = origin.model_copy(
         update={"given": sorted({*origin.given, *free}), "edited": origin.edited or bool(edited)}

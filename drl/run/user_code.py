@@ -210,6 +210,8 @@ def _parts_of(value: Any) -> list[Any] | None:
     """What a library's container or decorator holds."""
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
+    if isinstance(value, Mapping) and value is not os.environ:
+        return [dict(value)]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
