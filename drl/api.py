@@ -22,7 +22,7 @@ from drl.run.resuming import require_same_task, resumed_origin
 from drl.run.sections import Eval
 from drl.run.settings import Settings, from_assignments, merge, read_count, validate
 from drl.run.startup import start_or_continue
-from drl.run.user_parts import adopt_parts, recall_parts
+from drl.run.user_parts import adopt_parts, parts_of
 
 
 def train(
@@ -71,15 +71,15 @@ def resume(
         raise UserError(f"There is no run in {folder.path}. Give the folder that holds its config.toml.")
     # The device that was asked for may be on another machine.
     here = {} if machine.has_device(saved.device) else {"device": "auto"}
-    recall_parts(folder.path)
-    changes = merge(*map(adopt_parts, _changes(set, settings)))
-    config = validate(merge(saved.model_dump(), here, changes))
-    source = saved_source(saved, env, imports)
-    require_same_task(folder, saved, config, source)
-    experiment = Experiment(source, config)
-    origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
-    _tell(notes)
-    return start_or_continue(config, source, folder, quiet, origin, experiment)
+    with parts_of(folder.path):
+        changes = merge(*map(adopt_parts, _changes(set, settings)))
+        config = validate(merge(saved.model_dump(), here, changes))
+        source = saved_source(saved, env, imports)
+        require_same_task(folder, saved, config, source)
+        experiment = Experiment(source, config)
+        origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
+        _tell(notes)
+        return start_or_continue(config, source, folder, quiet, origin, experiment)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:

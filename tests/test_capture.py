@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from stand_in import StandInGraph
-from support import assert_same_state, train
+from support import ROLLOUT_RECIPES, assert_same_state, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from toy_envs import Corridor
@@ -148,7 +148,8 @@ def test_eager_captured_resumed_and_host_replay_agree_on_a_gpu(env, options, cap
     options = options | {"device": "cuda", "horizon_steps": 400, "set": options["set"] | {"machine.precision": "auto"}}
     train_with(env, options, {"machine.graphs": False}, out="eager")
     train_with(env, options, {}, out="captured")
-    train_with(env, options, {"machine.replay": "host"}, out="host")
+    has_replay = options.get("recipe") not in ROLLOUT_RECIPES
+    train_with(env, options, {"machine.replay": "host"} if has_replay else {}, out="host")
     for steps in (300, 600):
         train_with(env, options, {}, out="split", steps=steps)
     for other in ("captured", "host", "split"):

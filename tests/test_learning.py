@@ -57,7 +57,8 @@ def test_masks_hold_in_warm_up_exploration_targets_and_evaluation():
 )
 @pytest.mark.parametrize("recipe", ["dqn", "ppo", "pqn"])
 def test_spaces_train_and_reload(space, recipe):
-    settings = {"optimizer.learning_rate": 3e-3, "model.init": "he", "optimizer.kind": "adam"}
+    settings = {"optimizer.learning_rate": 3e-3, "optimizer.kind": "adam"}
+    settings |= {} if recipe == "ppo" and isinstance(space, spaces.Discrete) else {"model.init": "he"}
     settings |= {"dqn.update_every_steps": 2} if recipe == "dqn" else {}
     policy, env = drl.load(train(lambda: Guess(space), recipe, set=settings)), Guess(space)
     assert [policy.act(observation) for observation in env.shown] == [-1, 0]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parame
 
 
 def family(recipe):
-    return CONFIGS[merge(*read_recipe(recipe, None)).get("algorithm", "dqn")]
+    return CONFIGS[merge(*read_recipe(recipe, None).built_in).get("algorithm", "dqn")]
 
 
 # A3C is always on the CPU.
@@ -31,7 +31,8 @@ def gpu(monkeypatch):
 
 
 def train_and_resume(gpu, recipe, env, settings=()):
-    small = {"eval.episodes": 1, "model.hidden": [16], "envs.groups": 2, "num_envs": 2, "max_episode_steps": 3}
+    small = {"eval.episodes": 1, "envs.groups": 2, "num_envs": 2, "max_episode_steps": 3}
+    small |= {} if env == "FrozenLake-v1" else {"model.hidden": [16]}
     if family(recipe) is DQNConfig:
         small |= {"dqn.warmup_steps": 30, "replay.capacity": 100, "dqn.batch_size": 4}
         small |= {"dqn.update_every_steps": 2, "dqn.target_sync_steps": 8}

@@ -30,7 +30,9 @@ PAIRS = [pair for pair in combinations(SWITCHES, 2) if not set(pair) <= set(HEAD
 
 
 def settings_of(names):
-    plain = {"dqn.double": False, "dqn.n_step": 1, "dqn.quantiles": 4, "dqn.atoms": 11, "model.hidden": [8, 8]}
+    plain = {"dqn.double": False, "dqn.n_step": 1, "model.hidden": [8, 8]}
+    plain |= {"dqn.atoms": 11} if "categorical" in names else {}
+    plain |= {"dqn.quantiles": 4} if {"quantile", "implicit"} & set(names) else {}
     return plain | {key: value for name in names for key, value in SWITCHES[name].items()}
 
 
@@ -86,7 +88,8 @@ def test_distributional_targets_follow_the_best_mean():
 
 @pytest.mark.parametrize("head", HEADS)
 def test_distributional_heads_learn_a_known_distribution(head):
-    settings = {"dqn.head": head, "dqn.atoms": 9, "dqn.value_range": [-8, 8], "dqn.quantiles": 8, "dqn.kappa": 0}
+    atoms, quantiles = {"dqn.atoms": 9, "dqn.value_range": [-8, 8]}, {"dqn.quantiles": 8, "dqn.kappa": 0}
+    settings = {"dqn.head": head} | (atoms if head == "categorical" else quantiles)
     settings |= {"dqn.epsilon": 1.0, "dqn.batch_size": 32, "replay.capacity": 10_000, "model.hidden": [32, 32]}
     settings |= {"optimizer.learning_rate": {"start": 0.03, "end": 1e-4}}
     policy = drl.load(train(Gamble, steps=10_000 if head == "implicit" else 4000, network="mlp", set=settings))
@@ -103,7 +106,9 @@ def test_distributional_heads_learn_a_known_distribution(head):
 
 @pytest.mark.parametrize("recipe", ["c51", "qr-dqn", "iqn", "rainbow", "dqn-fast"])
 def test_a_time_limit_is_not_death(recipe):
-    settings = {"dqn.target_sync_steps": 16, "dqn.quantiles": 4, "dqn.n_step": 3}
+    settings = {"dqn.target_sync_steps": 16, "dqn.n_step": 3}
+    if recipe not in ("c51", "rainbow"):
+        settings["dqn.quantiles"] = 4
     if recipe in ("iqn", "dqn-fast"):
         settings["optimizer.learning_rate.start"] = 0.01
     run = train(Loop, recipe, gamma=0.9, max_episode_steps=4, steps=4000, set=settings)
@@ -112,8 +117,9 @@ def test_a_time_limit_is_not_death(recipe):
 
 @pytest.mark.parametrize("recipe", ["rainbow", "dqn-fast"])
 def test_masks_hold_with_noise_and_in_soft_targets(recipe):
-    settings = {"dqn.quantiles": 4, "optimizer.learning_rate.start": 0.1 if recipe == "rainbow" else 0.01}
-    policy = drl.load(train(Corridor, recipe, gamma=1, steps=2500, set=settings | {"dqn.value_range": [-5, 5]}))
+    settings = {"optimizer.learning_rate.start": 0.1 if recipe == "rainbow" else 0.01}
+    settings |= {"dqn.value_range": [-5, 5]} if recipe == "rainbow" else {"dqn.quantiles": 4}
+    policy = drl.load(train(Corridor, recipe, gamma=1, steps=2500, set=settings))
     assert [policy.value(cell, np.eye(3)[cell]) for cell in range(3)] == pytest.approx([-3, -2, -1], abs=0.1)
 
 

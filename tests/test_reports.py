@@ -19,7 +19,7 @@ from drl.run.folder import RunFolder
 from drl.run.settings import from_assignments, merge, validate
 
 STORED = ROOT / "tests/data/format-1"
-BASE = RunFolder(STORED / "breakout").read_config().model_dump()
+BASE = RunFolder(STORED / "breakout").read_config().model_dump(exclude={"clip_rewards", "life_loss_ends_episode"})
 CARTPOLE = {"env": "CartPole-v1", "protocol": "none"}
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
 from drl.core.errors import UserError
-from drl.core.generators import GENERATOR_TYPES, seeded_globals
 from drl.envs.conventions import score_recorder
 from drl.envs.gym import GymVector
 from drl.envs.layers import Env, is_users, layers
@@ -70,10 +69,14 @@ def _openings_after_play(env: Env, seed: int) -> list[tuple[str, Any, Any]]:
 
 
 def _may_keep_statistics(wrapper: gym.Wrapper[Any, Any, Any, Any]) -> bool:
+    from drl.core.generators import GENERATOR_TYPES  # it needs PyTorch, which `drl list` does not wait for
+
     own = [value for name, value in vars(wrapper).items() if name not in vars(gym.Wrapper(wrapper.env))]
     return is_users(wrapper) and bool(own) and not any(isinstance(value, GENERATOR_TYPES) for value in own)
 
 
 def _opening(env: Env) -> Any:
+    from drl.core.generators import seeded_globals
+
     with seeded_globals(np.random.default_rng(0)):
         return copy.deepcopy(env.reset(seed=0)[0])

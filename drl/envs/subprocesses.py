@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from drl.core.generators import seed_globals
 from drl.core.records import Array
 from drl.core.workers import Worker, close_all
 from drl.envs.spaces import Spaces
@@ -50,6 +49,8 @@ class SubprocessVector(VectorEnv):
 
 @contextmanager
 def _stepping(make: Callable[[int], VectorEnv], count: int) -> Iterator[Callable[[Any], Any]]:
+    from drl.core.generators import seed_globals  # it needs PyTorch, which `drl list` does not wait for
+
     def step(orders: tuple[Array, Array | None, list[Any] | None]) -> tuple[list[Array], list[Any]]:
         actions, seeds, carried = orders
         if envs.latest is None and seeds is not None:  # so that an environment that draws from them repeats

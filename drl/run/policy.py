@@ -25,7 +25,7 @@ from drl.run.machine import choose_device
 from drl.run.networks import build_network
 from drl.run.settings import validate
 from drl.run.storage import read_tree, write_tree
-from drl.run.user_parts import recall_parts
+from drl.run.user_parts import parts_of
 
 
 @dataclass(eq=False, repr=False)
@@ -164,8 +164,8 @@ class Policy:
         file = folder.policy if folder.path.is_dir() else folder.path
         if not file.is_file():
             raise UserError(f"There is no policy at {file}. Give a run's folder, or a .safetensors file.")
-        recall_parts(file.parent)
-        return cls.from_tree(read_tree(file, "policy"), device)
+        with parts_of(file.parent):
+            return cls.from_tree(read_tree(file, "policy"), device)
 
 
 def _cheaply_initialised(config: Config) -> Config:

@@ -10,6 +10,7 @@ from drl.run.folder import RunFolder
 from drl.run.origin import Origin
 from drl.run.policy import Policy
 from drl.run.probing import Evidence, Experiment
+from drl.run.storage import read_tree
 
 _NEW_RUN = "To change that, train a new run."
 
@@ -40,7 +41,7 @@ def resumed_origin(
             f"{folder.path} holds a different run: its environment gave other observations or rewards. {_NEW_RUN}"
         )
     if edited and folder.policy.exists():
-        Policy.load(folder.path)  # refuses a network that the weights no longer fit
+        Policy.from_tree(read_tree(folder.policy, "policy"))  # refuses a network that the weights no longer fit
     free = {key for key in changed_keys if key.partition(".")[0] in FREE_TO_CHANGE and key != "steps"}
     origin = origin.model_copy(
         update={"given": sorted({*origin.given, *free}), "edited": origin.edited or bool(edited)}

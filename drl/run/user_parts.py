@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,16 @@ def remember_parts(run: Path, settings: dict[str, Any]) -> None:
     _parts_of_runs[run.resolve()] = {name: given_parts[name] for name in part_names(settings) if name in given_parts}
 
 
-def recall_parts(run: Path) -> None:
-    """Their names then stand for the objects that this process gave to that run."""
-    given_parts.update(_parts_of_runs.get(run.resolve(), {}))
+@contextmanager
+def parts_of(run: Path) -> Iterator[None]:
+    """Within this, their names stand for the objects that this process gave to that run."""
+    recalled = _parts_of_runs.get(run.resolve(), {})
+    latest = {name: given_parts[name] for name in recalled}
+    given_parts.update(recalled)
+    try:
+        yield
+    finally:
+        given_parts.update(latest)
 
 
 def adopt_parts(typed: dict[str, Any]) -> dict[str, Any]:
