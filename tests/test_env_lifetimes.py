@@ -104,10 +104,11 @@ class Rig(Signs):
 def test_one_open_simulator_is_enough(recipe, monkeypatch, capsys):
     monkeypatch.setitem(gym.registry, "Rig-v0", gym.envs.registration.EnvSpec("Rig-v0", Rig))
     settings = {"eval.every_steps": 40, "goal.score": 0, "goal.episodes": 1, "goal.every_steps": 20}
-    run = train("Rig-v0", recipe, 200, settings, num_envs=1, quiet=False)
+    env = "Rig-v0" if recipe == "ppo" else Rig
+    run = train(env, recipe, 200, settings, num_envs=1, quiet=False)
     assert capsys.readouterr().err.count("only evaluation will be at the end") == 1
     assert run.score == train(Signs, recipe, 200, num_envs=1, out="plain").score
-    assert drl.evaluate(run).returns == drl.evaluate(run, Signs).returns
+    assert drl.evaluate(run, env).returns == drl.evaluate(run, Signs).returns
     with pytest.raises(drl.UserError, match=r"simulator is in use.*set num_envs to 1"):
-        train("Rig-v0", recipe, num_envs=2, out="two")
+        train(env, recipe, num_envs=2, out="two")
     assert not Rig.in_use

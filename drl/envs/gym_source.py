@@ -42,9 +42,9 @@ _TOY_TEXT_ACTIONS = {
 class GymSource(EnvSource):
     def __init__(self, name: str | None, make: _Maker, options: dict[str, Any], limit: int | None) -> None:
         self._make, self.options = make, options
+        self.name = name or names.function_name(make)
         with closing(make(None)) as probe:
             self.spaces = Spaces(probe.observation_space, probe.action_space)
-            self.name = name or names.function_name(probe, make)
             self.maze = probe.unwrapped.maze if isinstance(probe.unwrapped, MazeEnv) else None
             self.action_names = _action_names(probe, self.spaces)
             self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)

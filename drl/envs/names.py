@@ -76,7 +76,7 @@ def atari_game(name: str) -> tuple[str, atari.Protocol] | None:
     return game, "classic" if classic else "sticky"
 
 
-def function_name(env: Env, make: Callable[[int | None], Env]) -> str:
+def function_name(make: Callable[[int | None], Env]) -> str:
     """The environment's name, and a checksum of the wrappers, numbers, text and functions that each new one has."""
 
     def traits(layer: Any) -> set[str]:
@@ -86,8 +86,10 @@ def function_name(env: Env, make: Callable[[int | None], Env]) -> str:
         own = {f"{type(layer).__name__} {item}" for item in [None, *plain] if item is None or item[1] is not None}
         return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
 
-    with closing(make(None)) as second:
-        steady = sorted(traits(env) & traits(second))
+    with closing(make(None)) as env:
+        first = traits(env)
+    with closing(make(None)) as second:  # one after the other: a simulator may allow only one open copy
+        steady = sorted(first & traits(second))
     spec = env.unwrapped.spec
     described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
     return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"

@@ -111,8 +111,7 @@ class ResumableEnvs:
         self._sends = state["sends"]
         self._seeds, self._seeded_at = state["seeds"].copy(), state["seeded_at"].copy()
         self._waiting[:], self._steps_waited = state.get("waiting", False), state.get("steps_waited", 0)
-        replay_seeds: Array = state.get("replay_seeds", state["seeds"])
-        replay_from: Array = state.get("replay_from", state["seeded_at"])
+        replay_seeds, replay_from = state.get("replay_seeds", self._seeds), state.get("replay_from", self._seeded_at)
         self._earlier_seeds, self._earlier_seeded_at = replay_seeds.copy(), replay_from * (replay_from < self._sends)
         carried = json.loads(state.get("carried", "null")) or [None] * self.envs.num_envs
 
