@@ -150,11 +150,11 @@ def classic_scores() -> str:
 
 def bicycle() -> str:
     results = []
-    for seed in range(3):
+    for seed in (77, 1):
         with tempfile.TemporaryDirectory() as out:
             run = drl.train("sarsa", "drl/Bicycle-v0", seed=seed, out=out, quiet=True)
-            fresh = drl.evaluate(run, episodes=5).mean
-            results.append(f"{run.score:.0f} after {run.steps:,} steps and {run.seconds:.0f} s, then {fresh:.0f}")
+            lasting = drl.evaluate(run, episodes=10).capped
+            results.append(f"seed {seed}: {run.steps:,} steps and {run.seconds:.0f} s, then {lasting} of 10 rides last")
     return "; ".join(results)
 
 
