@@ -1,9 +1,8 @@
 """TensorBoard's event files, written so that a resumed run still draws one curve."""
 
 import os
-import struct
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from drl.core.errors import UserError
 from drl.core.records import State
+from drl.run.event_records import ChecksumError, read_records
 
 _PREFIX = "events.out.tfevents."
-_CHECKSUM_BYTES = 4
-_HEADER = struct.Struct(f"<Q{_CHECKSUM_BYTES}x")  # a record's length, and the checksum of that
 
 
 class EventLog:
@@ -79,9 +77,9 @@ def read_points(folder: Path, tag: str) -> list[tuple[int, float, float]]:
     points = []
     wanted, parse, earlier_seconds = tag.encode(), event_pb2.Event.FromString, 0.0
     for path in sorted(folder.glob(f"{_PREFIX}*")):
-        if not (records := list(_records(path.read_bytes()))):
-            continue
         try:
+            if not (records := read_records(path.read_bytes())):
+                continue
             origin = parse(records[0]).wall_time - earlier_seconds
             for event in (parse(record) for record in records if wanted in record):
                 for entry in event.summary.value:
@@ -89,7 +87,7 @@ def read_points(folder: Path, tag: str) -> list[tuple[int, float, float]]:
                         points.append((event.step, event.wall_time - origin, entry.simple_value))
                         break
             earlier_seconds = parse(records[-1]).wall_time - origin
-        except DecodeError as error:
+        except (ChecksumError, DecodeError) as error:
             raise UserError(f"{path} is damaged. Copy it again from its source.") from error
     return points
 
@@ -97,14 +95,3 @@ def read_points(folder: Path, tag: str) -> list[tuple[int, float, float]]:
 def read_curve(folder: Path, tag: str) -> list[tuple[int, float]]:
     """The (step, value) points of one of a run's curves."""
     return [(step, value) for step, _, value in read_points(folder, tag)]
-
-
-def _records(contents: bytes) -> Iterator[bytes]:
-    """TensorBoard's reader works out checksums in Python, which is too slow for a report on many runs."""
-    position = 0
-    while (start := position + _HEADER.size) <= len(contents):
-        (length,) = _HEADER.unpack_from(contents, position)
-        position = start + length + _CHECKSUM_BYTES
-        if length == 0 or position > len(contents):  # still being written, or left so by a crash
-            return
-        yield contents[start : start + length]
