@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from drl.core.generators import seeded_globals
 from drl.core.records import TimeStep
@@ -115,12 +116,17 @@ def _layers(env: Env) -> dict[str, Any]:
     layers = [env]
     while isinstance(layers[0], gym.Wrapper):
         layers.insert(0, layers[0].env)
-    layers[1:] = [layer for layer in layers[1:] if not type(layer).__module__.startswith("drl.")]
+    layers[1:] = [layer for layer in layers[1:] if not _is_added_for_the_user(layer)]
     spec = layers[0].spec
     roots: dict[str, Any] = {"the wrappers and class": list(map(type, layers)), "the options": spec and spec.kwargs}
     for depth, layer in enumerate(layers):
         roots[f"wrapper {depth}" if depth else "env"] = Attributes(layer, omitted=("env", "spec", "_cached_spec"))
     return roots
+
+
+def _is_added_for_the_user(layer: Env) -> bool:
+    """By drl or by `gym.make`. An upgrade may change these, and the step limit is a setting."""
+    return type(layer).__module__.startswith("drl.") or type(layer) in (OrderEnforcing, PassiveEnvChecker, TimeLimit)
 
 
 def _random_play(env: Env, spaces: Spaces) -> Iterator[TimeStep]:
