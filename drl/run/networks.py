@@ -63,7 +63,8 @@ def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetw
 def _build_head(config: DeepConfig, dqn: sections.DQN, encoder: nets.Encoder, hidden: list[int]) -> nets.ScalarHead:
     if dqn.head == "categorical":
         reach = 100 if config.protocol == "none" else 10  # Atari's rewards are clipped and sparse
-        return nets.CategoricalHead(dqn.atoms, *(dqn.value_range or (-reach, reach)), movable=dqn.normalise_rewards)
+        lowest, highest = dqn.value_range or (-reach, reach)
+        return nets.CategoricalHead(dqn.atoms, lowest, highest, movable=dqn.normalise_rewards)
     if dqn.head == "quantile":
         return nets.QuantileHead(dqn.quantiles, dqn.kappa)
     if dqn.head == "implicit":
