@@ -1,5 +1,6 @@
 """`drl train` means the run that its command describes: the same one goes on, and another never stands in for it."""
 
+import datetime
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy.stats
 import tomli_w
 import torch
 from support import ROOT, assert_same_state, contents, train
@@ -29,6 +31,7 @@ from drl.run.folder import RunFolder
 from drl.run.matching import place
 from drl.run.request import Request
 from drl.run.settings import from_assignments, merge
+from drl.run.user_code import checksums
 
 
 def quick(env="FrozenLake-v1", recipe="q-learning", set=None, **settings):
@@ -305,6 +308,56 @@ def test_the_probe_sees_what_checksums_cannot(monkeypatch):
     for prize in (1, 2):
         monkeypatch.setenv("PRIZE", str(prize))
         assert quick(make).score == prize
+
+
+def with_gravity(gravity):
+    env = gym.make("CartPole-v1")
+    env.unwrapped.gravity = gravity
+    return env
+
+
+class Row:
+    def __init__(self, price):
+        self.price = price
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        nn.LeakyReLU,
+        scipy.stats.poisson,
+        datetime.timedelta,
+        with_gravity,
+        lambda number: torch.distributions.Normal(0.0, float(number)),
+        lambda number: np.vectorize(lambda x: number * x),
+        lambda number: [Row(number if row == 30_001 else 0) for row in range(40_000)],
+        lambda number: [{"price": np.float32(number if row == 30_001 else 0)} for row in range(40_000)],
+    ],
+)
+def test_libraries_objects_and_large_tables_count_by_what_they_hold(make):
+    first, same, other = (checksums({"held": make(number)}) for number in (1, 1, 2))
+    assert first == same != other
+
+
+@pytest.mark.parametrize("kept_in", ["its class", "a file"])
+def test_an_environment_that_training_has_changed_still_resumes(kept_in, capsys):
+    class Promoted(Configured):
+        played = 0
+
+        def reset(self, *, seed=None, options=None):
+            self.settings = {"r": 1 + (Promoted.played >= 150 if kept_in == "its class" else level.stat().st_size)}
+            return super().reset()
+
+        def step(self, action):
+            Promoted.played += 1
+            if Promoted.played == 150:
+                level.write_text("2")
+            return super().step(action)
+
+    (level := Path("level")).touch()
+    run = quick(lambda: Promoted({}))
+    assert drl.resume(run, lambda: Promoted({}), steps=300, quiet=True).steps == 300
+    assert "(the environment's observations or rewards" in capsys.readouterr().err
 
 
 def test_an_environment_that_is_built_at_random_is_still_the_same_run():

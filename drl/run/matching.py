@@ -154,7 +154,7 @@ def _continuation(request: Request, folder: RunFolder) -> Placement:
     edited, behaves_differently = experiment.compare(Evidence(earlier.checksums, earlier.probe))
     if edited or behaves_differently:
         causes = [f"code or data has changed ({', '.join(edited[:_MOST_NAMED])})"] if edited else []
-        way_on = "or undo the change." if behaves_differently else ""
+        way_on = "or undo the change." if behaves_differently and not earlier.may_have_drifted(edited) else ""
         raise EditedCode(causes or ["environment gave other observations or rewards"], way_on)
 
     # A key that is named only now, with the value that the recipe gave it, is still the recipe's.

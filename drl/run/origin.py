@@ -18,6 +18,7 @@ class Origin(BaseModel):
     checksums: dict[str, int] = {}  # of the user's code and data
     probe: list[list[float]] = []  # how the user's environment answered a few random actions
     edited: bool = False  # it was resumed after an edit, so no one command describes it
+    keeps_state: bool = False  # training has changed a global or a file that the user's code reads
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -35,6 +36,11 @@ class Origin(BaseModel):
         alike = all(other.checksums.get(name, checksum) == checksum for name, checksum in self.checksums.items())
         return alike and not (self.edited or other.edited)
 
+    def may_have_drifted(self, edited: list[str]) -> bool:
+        """Whether an environment that answers differently may have changed by itself, as a curriculum does."""
+        return all(self.keeps_state and name.startswith(("env.", "wrapper ")) for name in edited)
+
     def without(self, names: set[str]) -> Self:
+        """`names` are what training has changed."""
         kept = {name: checksum for name, checksum in self.checksums.items() if name not in names}
-        return self.model_copy(update={"checksums": kept})
+        return self.model_copy(update={"checksums": kept, "keeps_state": self.keeps_state or bool(names)})

@@ -60,7 +60,6 @@ class Experiment:
         self.has_users_code = self._has_own_env or bool(part_names(config.model_dump()))
         self._tries: list[Evidence] = []
         self._seconds = 0.0
-        self._after_probe: dict[str, int] = {}
 
     def evidence(self) -> Evidence:
         """All that has come out the same in each try."""
@@ -84,10 +83,9 @@ class Experiment:
                 return edited, changed
             self._try()
 
-    def changed_by_training(self) -> set[str]:
-        """Counters, logs and caches that the user's code keeps outside its instances."""
-        now = checksums(self._roots, self._packages)
-        return {name for name, checksum in self._after_probe.items() if now.get(name) != checksum}
+    def checksums(self) -> dict[str, int]:
+        """As things stand. It opens no environment."""
+        return checksums(self._roots, self._packages)
 
     def _try(self) -> None:
         began, found, probe = time.monotonic(), None, []
@@ -97,12 +95,11 @@ class Experiment:
                 self._roots |= _layers(env)
                 for step in islice(_random_play(env, self._source.spaces), _PROBE_STEPS):
                     if found is None:  # after a seeded reset, which may load data and sets what was random
-                        found, deadline = checksums(self._roots, self._packages), time.monotonic() + _PROBE_SECONDS
+                        found, deadline = self.checksums(), time.monotonic() + _PROBE_SECONDS
                     probe.append(_in_brief(step))
                     if len(probe) >= _FEWEST_STEPS and time.monotonic() > deadline:
                         break
-        self._after_probe = checksums(self._roots, self._packages)
-        self._tries.append(Evidence(self._after_probe if found is None else found, probe))
+        self._tries.append(Evidence(self.checksums() if found is None else found, probe))
         self._seconds += time.monotonic() - began
 
 

@@ -26,7 +26,7 @@ def require_same_task(folder: RunFolder, saved: Config, config: Config, source: 
 def resumed_origin(
     folder: RunFolder, saved: Config, source: EnvSource, experiment: Experiment, changed_keys: Collection[str]
 ) -> tuple[Origin | None, list[str]]:
-    """A run goes on with edited code, so that a fault can be mended, unless the environment is seen to differ.
+    """A run goes on with edited code, so that a fault can be mended, unless the edit has changed the task.
 
     Returns its record of the request, and notes for the user.
     """
@@ -36,10 +36,12 @@ def resumed_origin(
     if not folder.has_policy():  # it starts afresh, so its earlier code has left no trace
         return origin.model_copy(update=experiment.evidence()._asdict()), []
     edited, behaves_differently = experiment.compare(Evidence(origin.checksums, origin.probe))
-    if behaves_differently:
+    if behaves_differently and not origin.may_have_drifted(edited):
         raise UserError(
             f"{folder.path} holds a different run: its environment gave other observations or rewards. {_NEW_RUN}"
         )
+    if behaves_differently:
+        edited = ["the environment's observations or rewards", *edited]
     if edited and folder.policy.exists():
         Policy.from_tree(read_tree(folder.policy, "policy"))  # refuses a network that the weights no longer fit
     free = {key for key in changed_keys if key.partition(".")[0] in FREE_TO_CHANGE and key != "steps"}

@@ -72,9 +72,12 @@ def start_or_continue(
             display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on: {further}")
             return folder.result(config, record.summary())
 
+        forget_counters = partial(_forget_counters, folder, experiment, experiment.checksums() if experiment else {})
         source = configure_source(source, config, Spaces.from_json(saved["spaces"]) if saved else None)
         if not saved:
-            source.require_trainable()
+            # Its trial must use up none of the draws that build the environments, since a resume skips it.
+            with seeded_globals(generator(config.seed, Stream.INITIALISATION, 2)):
+                source.require_trainable()
         if config.eval.clip_steps:
             require_extra("video", "imageio_ffmpeg")
             source.rendering()  # refuses one that cannot be filmed
@@ -108,7 +111,7 @@ def start_or_continue(
         evaluator = stack.enter_context(closing(Evaluator(source, cores)))
         stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
         Training(config, source, folder, trainer, record, checkpoints, events, monitor, evaluator, display).run(
-            partial(_forget_counters, folder, experiment)
+            forget_counters
         )
         if not quiet and (verdict := maze_verdict(trainer.policy(), source.maze, record.score)):
             display.say(verdict)
@@ -129,11 +132,12 @@ def _has_lost_files(folder: RunFolder, display: ProgressDisplay) -> bool:
     return True
 
 
-def _forget_counters(folder: RunFolder, experiment: Experiment | None) -> None:
-    """Whatever training itself changes in the user's modules is not an edit."""
+def _forget_counters(folder: RunFolder, experiment: Experiment | None, before: dict[str, int]) -> None:
+    """Whatever training itself changes in the user's modules and files is not an edit."""
     if experiment is None or (origin := Origin.read(folder.request)) is None:
         return
-    if (trimmed := origin.without(experiment.changed_by_training())) != origin:
+    now = experiment.checksums()
+    if (trimmed := origin.without({name for name in before if now.get(name) != before[name]})) != origin:
         trimmed.write(folder.request)
 
 

@@ -5,13 +5,16 @@ Code is counted as it is loaded, without its comments and layout, which also cov
 """
 
 import argparse
+import array
 import dataclasses
 import datetime
 import dis
 import enum
 import json
 import numbers
+import operator
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -21,6 +24,7 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
+from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,7 +37,14 @@ _SPLIT_LEVELS = 3  # small dicts and objects get a checksum for each entry, sinc
 _MOST_SPLIT_ENTRIES = 100
 _DEEPEST = 40
 _MOST_BYTES = 2**28  # read from one array or file
-_SHOWN_WHOLE = (str, bytes, numbers.Number, enum.Enum, range, slice, os.PathLike, datetime.date, gym.Space, type(None))
+_MOST_ITEMS = 20_000  # looked at in one container that is not a plain table
+_SHOWN_WHOLE = (
+    *(str, bytes, bytearray, array.array, numbers.Number, enum.Enum, range, slice, os.PathLike, re.Pattern, type(None)),
+    *(datetime.date, datetime.time, datetime.timedelta, operator.itemgetter, operator.attrgetter, gym.Space),
+)
+_SCALARS = {int, float, bool, str, type(None)}
+# The public attributes of these libraries' objects are their parameters. Others' may hold a port or a process id.
+_PARAMETERISED = ("gymnasium.", "scipy.", "sklearn.", "torch.distributions.", "torchvision.transforms.")
 _WEEK_SECONDS = 7 * 24 * 3600
 
 
@@ -106,6 +117,8 @@ class _Walk:
         if isinstance(value, ModuleType):
             is_users = is_users_module(value.__name__, self._packages)
             return {name: entry for name, entry in vars(value).items() if name[0] != "_"} if is_users else None
+        if kind.__module__.startswith(_PARAMETERISED) and hasattr(value, "__dict__"):
+            return {name: entry for name, entry in vars(value).items() if name[0] != "_" and name != "spec"}
         is_record = dataclasses.is_dataclass(kind) or isinstance(value, SimpleNamespace | argparse.Namespace)
         if not (is_record or self._is_users_class(kind)):
             return None
@@ -127,11 +140,11 @@ class _Walk:
             return self._class_summary(value)
         if isinstance(value, list | tuple | dict):
             with suppress(TypeError, ValueError):
-                return json.dumps(value)  # far quicker for a large table
+                return self._table_summary(value)
         if isinstance(value, dict):
-            return sorted(ascii((inner(key), inner(entry))) for key, entry in value.items())
+            return len(value), sorted(ascii((inner(key), inner(entry))) for key, entry in _spread(value.items()))
         if isinstance(value, list | tuple | deque):
-            return [inner(item) for item in value]
+            return len(value), [inner(item) for item in _spread(value)]
         if isinstance(value, set | frozenset):
             return sorted(ascii(inner(item)) for item in value)
         if isinstance(value, FunctionType) and self._is_users_function(value):
@@ -141,9 +154,27 @@ class _Walk:
         if (entries := self._entries(value)) is not None:
             return inner(type(value)), inner(dict(entries))
         if hasattr(type(value), "__array__"):
-            array = np.asarray(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
-            return inner(array.tolist()) if array.dtype == object else (array.shape, _array_checksum(array))
+            cells = np.asarray(value.detach().cpu().double() if isinstance(value, torch.Tensor) else value)
+            return inner(cells.tolist()) if cells.dtype == object else (cells.shape, _array_checksum(cells))
         return getattr(value, "__name__", type(value).__name__) if callable(value) else type(value).__name__
+
+    def _table_summary(self, table: Any) -> Any:
+        """Far quicker than a walk, for data of numbers, text, dates and flat records. Anything else is a TypeError."""
+        record_classes: dict[type, Any] = {}
+
+        def plain(cell: Any) -> Any:
+            kind = type(cell)
+            if kind not in record_classes:
+                if isinstance(cell, np.generic | datetime.date):
+                    return str(cell)
+                if isinstance(cell, type | ModuleType) or not self._is_users_class(kind):
+                    raise TypeError
+                record_classes[kind] = self._class_summary(kind)
+            if not (fields := vars(cell)) or not _SCALARS.issuperset(map(type, fields.values())):
+                raise TypeError
+            return [kind.__name__, fields]
+
+        return json.dumps(table, default=plain), list(record_classes.values())
 
     def _class_summary(self, kind: type) -> Any:
         summary: list[Any] = [kind.__name__]
@@ -221,10 +252,22 @@ def _parts_of(value: Any) -> list[Any] | None:
     if isinstance(value, staticmethod | classmethod):
         return [value.__func__]
     if isinstance(value, torch.nn.Module):
-        return [[type(layer) for layer in value.modules()], value.state_dict()]
+        return [[(type(layer), _options_of(layer)) for layer in value.modules()], value.state_dict()]
+    if isinstance(value, np.vectorize):
+        return [value.pyfunc]
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
         return [value.__wrapped__]
     return None
+
+
+def _options_of(layer: torch.nn.Module) -> dict[str, Any]:
+    if type(layer).__module__.startswith("drl."):  # an upgrade may change these
+        return {}
+    return {name: option for name, option in vars(layer).items() if name[0] != "_" and name != "training"}
+
+
+def _spread(items: Collection[Any]) -> Iterator[Any]:
+    return islice(items, 0, None, 1 + len(items) // _MOST_ITEMS)
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
@@ -250,7 +293,7 @@ def _belongs_to_this_process(value: Any) -> bool:
     return isinstance(value, int | float) and (value == os.getpid() >= 100 or abs(value - time.time()) < _WEEK_SECONDS)
 
 
-def _array_checksum(array: np.ndarray[Any, Any]) -> int:
-    sample = array.reshape(-1)[:: 1 + array.nbytes // _MOST_BYTES]
+def _array_checksum(cells: np.ndarray[Any, Any]) -> int:
+    sample = cells.reshape(-1)[:: 1 + cells.nbytes // _MOST_BYTES]
     with np.errstate(over="ignore"):  # machines differ in the last bits of a float64
-        return zlib.crc32((sample.astype(np.float32) if array.dtype.kind == "f" else sample).tobytes())
+        return zlib.crc32((sample.astype(np.float32) if cells.dtype.kind == "f" else sample).tobytes())
