@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import ablations, classic, dqn, interfaces, quick, results, rollouts, scores
+from benchmarks import classic, dqn, interfaces, quick, results, rollouts, scores
 from benchmarks.processes import command_seconds, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,7 +44,7 @@ def rows(device: str) -> dict[str, Callable[[], str]]:
         "help": lambda: f"{statistics.median(command_seconds('--help') for _ in range(9)):.2f} s",
         **apart({"replay": dqn.full_replay, "priorities": dqn.priorities}),
         **speeds,
-        **apart(classic.ROWS | interfaces.ROWS | results.ROWS | scores.ROWS | {"ablations": ablations.compare}),
+        **apart(classic.ROWS | interfaces.ROWS | results.ROWS | scores.ROWS),
     }
 
 

@@ -11,12 +11,13 @@ from drl.agents.reward_scaling import ReturnRange, RewardScaling
 from drl.core.records import Array, State, Transitions
 from drl.nets import ImplicitHead, Optimizer, QNetwork, TargetNetwork
 from drl.nets.attributes import attribute_state, load_attribute_state
+from drl.nets.egocentric import Focus
 from drl.nets.modes import Modes
 from drl.nets.moments import reward_scale
 from drl.nets.noise import Noise
 from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import masked
-from drl.ops.value_losses import Munchausen, ValueLoss, huber_loss, outputs_of
+from drl.ops.value_losses import Munchausen, ValueLoss, action_gap, huber_loss, outputs_of
 
 
 class DQN:
@@ -26,6 +27,10 @@ class DQN:
     The network is in training mode for gradient steps only.
 
     A network that has a `unit` learns in that unit. Show `scaling.observe` each step's rewards, to set it.
+
+    `advantage_weight` lowers each target by that share of its action's gap to the best, which widens the gaps
+    (Bellemare et al., 2016). With `act_with_target` the target network chooses the actions, and is the `actor`.
+    An egocentric encoder's guesses of the previous action add to the loss, times `inverse_weight`.
     """
 
     def __init__(
@@ -37,7 +42,10 @@ class DQN:
         loss: ValueLoss = huber_loss,
         double: bool = False,
         munchausen: Munchausen | None = None,
+        advantage_weight: float = 0.0,
+        inverse_weight: float = 0.5,
         target_mix: float = 1.0,
+        act_with_target: bool = False,
         max_gradient_norm: float = math.inf,
         return_range: ReturnRange | None = None,
     ) -> None:
@@ -52,6 +60,10 @@ class DQN:
         self._even_weights = torch.full((batch_size,), 1 / batch_size, dtype=torch.float32, device=self.device)
         self._double, self._munchausen = double, munchausen
         self._noise, self._target_noise = Noise(network), Noise(self.target.network)
+        self.actor = self.target.network if act_with_target else network
+        self._acting = (self.target.modes, self._target_noise) if act_with_target else (self._modes, self._noise)
+        self._advantage_weight, self._inverse_weight = advantage_weight, inverse_weight
+        self.focus = next((layer for layer in network.modules() if isinstance(layer, Focus)), None)
         self._max_gradient_norm = max_gradient_norm
         self._metrics = Metrics(("q", "loss", "gradient_norm"), self.device)
 
@@ -69,8 +81,9 @@ class DQN:
     @torch.no_grad()
     def act(self, observations: Tensor, mask: Tensor, noise: Tensor | None = None) -> Tensor:
         """The best legal action for each observation."""
-        with self._modes.acting(), self._noise.applied(noise):
-            return self.network(observations, mask).argmax(1)
+        modes, noisy_layers = self._acting
+        with modes.acting(), noisy_layers.applied(noise):
+            return self.actor(observations, mask).argmax(1)
 
     def update(
         self,
@@ -78,15 +91,17 @@ class DQN:
         weights: Tensor | None = None,
         noise: Tensor | None = None,
         fractions: Tensor | None = None,
+        previous_actions: Tensor | None = None,
     ) -> Tensor | None:
         """One gradient step for every `batch_size` transitions. They share one pass of the target network.
 
         Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
+        An agent with a `focus` needs the `previous_actions`, which led to the observations.
         """
         with self._modes.acting(), self.target.modes.acting():
             targets = self._targets(batch, noise, None if fractions is None else fractions[1])
         with self._modes.learning():
-            return self._descend(batch, targets, weights, noise, fractions)
+            return self._descend(batch, targets, weights, noise, fractions, previous_actions)
 
     def _descend(
         self,
@@ -95,19 +110,28 @@ class DQN:
         weights: Tensor | None,
         noise: Tensor | None,
         fractions: Tensor | None,
+        previous_actions: Tensor | None,
     ) -> Tensor | None:
         errors = []
         for number, start in enumerate(range(0, len(targets), self.batch_size)):
             rows = slice(start, start + self.batch_size)
             at = None if fractions is None else fractions[0, rows]
             with self._noise.applied(noise, number):
-                outputs = outputs_of(self.network.outputs(batch.observation[rows], at), batch.action[rows])
-            losses = self._head.losses(outputs, targets[rows], at, self._loss)
+                every_output = self.network.outputs(batch.observation[rows], at)
+            action, target = batch.action[rows], targets[rows]
+            outputs = outputs_of(every_output, action)
+            if self._advantage_weight:  # the online network's gaps are at hand, and the target's would cost a pass
+                gap = action_gap(masked(self._head.values(every_output.detach()), batch.mask[rows]), action)
+                target = target - self._advantage_weight * gap.unsqueeze(1)
+            total = losses = self._head.losses(outputs, target, at, self._loss)
+            if self.focus:
+                assert previous_actions is not None, "an egocentric encoder learns from previous_actions"
+                total = losses + self._inverse_weight * self.focus.take_losses(previous_actions[rows])
             shares = self._even_weights if weights is None else self._even_weights * weights[rows]
-            gradients = self.optimizer.gradients(losses, shares)
+            gradients = self.optimizer.gradients(total, shares)
             outputs, losses = outputs.detach(), losses.detach()
             if weights is not None:
-                errors.append(self._head.errors(outputs, targets[rows], losses))
+                errors.append(self._head.errors(outputs, target, losses))
             measured = rows.stop >= len(targets)  # the last step alone is enough for a chart
             if measured or self._max_gradient_norm < math.inf:
                 norm = clip_gradients(gradients, self._max_gradient_norm)

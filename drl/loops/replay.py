@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from drl.agents import DQN
+from drl.agents.exploration import HeldExploration
 from drl.core.capture import Capturer
 from drl.core.records import Array, Episode, Progress, State, Transitions
 from drl.core.schedules import Schedule, constant
@@ -39,6 +40,7 @@ class ReplayLoop:
         epsilon: Schedule,
         learning_rate: Schedule,
         importance_exponent: Schedule = _FULL_CORRECTION,
+        held: HeldExploration | None = None,
         warmup_steps: int,
         update_every_steps: float,
         target_sync_updates: int,
@@ -49,7 +51,7 @@ class ReplayLoop:
         self.epsilon, self.learning_rate = epsilon, learning_rate
         self.steps = self.updates = self.syncs = self._turns = 0
         self._importance_exponent = importance_exponent
-        self._warmup_steps = warmup_steps
+        self._held, self._warmup_steps = held, warmup_steps
         self._update_every_steps = update_every_steps
         self._target_sync_updates = target_sync_updates
         self._rng = rng
@@ -82,7 +84,10 @@ class ReplayLoop:
         while burst is not None:  # queued behind acting, and not waited for
             self._run_burst(burst)
             burst = next(bursts, None)
-        group.send(epsilon_greedy(actor.see.result(), step.mask, self._exploration, self._rng))
+        if self._held:
+            group.send(self._held.choose(actor.members, actor.see.result(), step, self._exploration, self._rng))
+        else:
+            group.send(epsilon_greedy(actor.see.result(), step.mask, self._exploration, self._rng))
 
         rewards, terminal = self.replay.add(step, actor.stack.newest)
         if self.agent.scaling:
@@ -113,6 +118,8 @@ class ReplayLoop:
         if replay.priorities:
             batches = starts.reshape(updates, -1) % replay.capacity
             keywords["weights"] = replay.priorities.weights(batches, self._importance_exponent(self.steps)).ravel()
+        if self.agent.focus:
+            keywords["previous_actions"] = replay.previous_actions(starts)
         self._keywords = list(keywords)
         # A replay in host memory sends frames, not row numbers.
         self._learn.stage(*keywords.values(), *(transitions if self._replay_on_device else replay.on_host(transitions)))
@@ -162,6 +169,7 @@ class ReplayLoop:
             "agent": self.agent.state_dict(),
             "replay": self.replay.state_dict(),
             **({"unranked": self._read_errors()} if self._unranked else {}),
+            **({"held": self._held.state_dict()} if self._held else {}),
             **self._actors.state_dict(),
         }
 
@@ -171,4 +179,6 @@ class ReplayLoop:
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.replay.load_state_dict(state["replay"])
+        if self._held:
+            self._held.load_state_dict(state["held"])
         self._actors.load_state_dict(state, progress)

@@ -123,6 +123,10 @@ class Replay:
         masks = columns["mask"].take(ends, axis=0), columns["mask"].take(starts, axis=0)
         return Transitions(self._stack_rows(starts), action, reward, discount, self._stack_rows(ends), *masks)
 
+    def previous_actions(self, starts: Array) -> Array:
+        """The actions that led to those rows. At the start of an episode it is the one that was ignored."""
+        return self._columns["action"][starts % self.capacity].astype(np.int64)
+
     def gather(self, drawn: Transitions[Tensor]) -> Transitions[Tensor]:
         """Swaps row numbers for frames. It may be captured, and must run before the next `add`."""
 

@@ -1,6 +1,7 @@
 """Networks, as `head(encoder(observation))`, with their target copies and optimisers."""
 
 from drl.nets.actor_critic import ActorCriticNetwork
+from drl.nets.egocentric import EgocentricEncoder
 from drl.nets.encoders import MLP, ConvEncoder, Encoder, Flatten, OneHot, he_initialise, orthogonally_initialise
 from drl.nets.grids import Grids
 from drl.nets.impala import ImpalaEncoder
@@ -20,6 +21,7 @@ __all__ = [
     "CategoricalHead",
     "CentredRMSProp",
     "ConvEncoder",
+    "EgocentricEncoder",
     "Encoder",
     "Flatten",
     "Grids",

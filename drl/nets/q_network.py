@@ -15,6 +15,7 @@ class QNetwork(nn.Module):
     """An encoder and one linear layer, whose initial weights are PyTorch's times `head_scale`.
 
     `returns` says what that layer's outputs stand for. By default they are the values themselves.
+    `head_gain` multiplies its inputs and divides those weights, so it starts the same and Adam moves it that much less.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
     The layer may work in other units than the environment's, and `forward` converts. With `normalise_rewards` they
     are a typical return, which PQN measures. With `has_unit` they are `unit`, a typical reward, which DQN measures.
@@ -32,6 +33,7 @@ class QNetwork(nn.Module):
         dueling: bool = False,
         bias: bool = True,
         head_scale: float = 1.0,
+        head_gain: float = 1.0,
         normalise_rewards: bool = False,
         has_unit: bool = False,
         bfloat16: bool = False,
@@ -45,9 +47,10 @@ class QNetwork(nn.Module):
             self.head = Dense(encoder.features, self._streams * self.returns.atoms, bias)
         self.reward_sums = RunningMoments() if normalise_rewards else None
         self.register_buffer("unit", torch.ones(()) if has_unit else None)
-        self._bfloat16 = bfloat16
+        self._bfloat16, self._head_gain = bfloat16, head_gain
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
+        self.head.weight.detach().div_(head_gain)
 
     def outputs(self, observations: Tensor, fractions: Tensor | None = None) -> Tensor:
         """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""
@@ -55,13 +58,16 @@ class QNetwork(nn.Module):
         features = encode(self.encoder, bfloat16, observations)
         if isinstance(self.returns, ImplicitHead):
             features = encode(self.returns, bfloat16, features, fractions)
-            outputs = self.head(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
+            outputs = self._last_layer(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
         else:
-            outputs = self.head(features).view(-1, self._streams, self.returns.atoms)
+            outputs = self._last_layer(features).view(-1, self._streams, self.returns.atoms)
         if not self.dueling:
             return outputs
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
+
+    def _last_layer(self, features: Tensor) -> Tensor:
+        return self.head(features if self._head_gain == 1 else features * self._head_gain)
 
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
         values = self.returns.values(self.outputs(observations))

@@ -41,6 +41,11 @@ class Munchausen(NamedTuple):
         return ((q_values - q_values.amax(1, keepdim=True)) / self.temperature).clamp(min=-1e30)
 
 
+def action_gap(q_values: Tensor, actions: Tensor) -> Tensor:
+    """How far each action's value is below the best of the masked `q_values`, counted up to 1."""
+    return (q_values.amax(1) - value_of(q_values, actions)).clamp(0, 1)
+
+
 def squared_loss(prediction: Tensor, target: Tensor) -> Tensor:
     return functional.mse_loss(prediction, target, reduction="none")
 

@@ -133,6 +133,10 @@ class DQNConfig(DeepConfig):
     dqn: sections.DQN
     replay: sections.Replay
 
+    @property
+    def is_egocentric(self) -> bool:
+        return self.dqn.egocentric and self.network == "cnn"
+
     @model_validator(mode="after")
     def _head_has_features(self) -> Self:
         if self.dqn.head == "implicit" and (self.network in ("tabular", "linear") or not self.model.hidden):

@@ -3,6 +3,7 @@
 import torch
 
 from drl.agents import DQN
+from drl.agents.exploration import HeldExploration
 from drl.agents.reward_scaling import ReturnRange
 from drl.core.errors import UserError
 from drl.core.schedules import Schedule
@@ -29,7 +30,7 @@ from drl.run.trainer import Trainer
 def build_trainer(config: DQNConfig, source: EnvSource, cores: int) -> Trainer:
     device = machine.choose_device(config.device, source.spaces)
     loop = build_loop(config, source, device, cores)
-    network = loop.agent.network
+    network = loop.agent.actor
     frames = min(config.steps, loop.replay.capacity) * loop.replay.row_bytes
     return Trainer(
         loop,
@@ -64,7 +65,10 @@ def build_agent(config: DQNConfig, spaces: Spaces, device: torch.device) -> DQN:
         loss=value_loss(config.dqn.loss),
         double=config.dqn.double,
         munchausen=munchausen if config.dqn.munchausen else None,
+        advantage_weight=config.dqn.advantage_weight,
+        inverse_weight=config.dqn.inverse_weight,
         target_mix=config.dqn.target_mix,
+        act_with_target=config.dqn.act_with_target,
         max_gradient_norm=config.optimizer.max_gradient_norm,
         return_range=_return_range(config),
     )
@@ -131,6 +135,7 @@ def place_replay(needed_bytes: int, device: torch.device, wanted: str) -> torch.
 def build_loop(config: DQNConfig, source: EnvSource, device: torch.device, cores: int) -> ReplayLoop:
     agent = build_agent(config, source.spaces, device)
     replay = build_replay(config, source, device)
+    hold_steps = config.dqn.explore_hold_steps
     return ReplayLoop(
         build_groups(config, source, cores),
         agent,
@@ -138,6 +143,7 @@ def build_loop(config: DQNConfig, source: EnvSource, device: torch.device, cores
         epsilon=_epsilon(config),
         learning_rate=config.schedule(config.optimizer.learning_rate),
         importance_exponent=config.schedule(config.replay.importance_exponent),
+        held=HeldExploration(config.num_envs, hold_steps) if hold_steps > 1 else None,
         warmup_steps=config.dqn.warmup_steps,
         update_every_steps=config.dqn.update_every_steps,
         target_sync_updates=max(1, round(config.dqn.target_sync_steps / config.dqn.update_every_steps)),

@@ -80,6 +80,10 @@ def _dqn_rules(config: DQNConfig) -> _Rules:
     yield dqn.head not in ("quantile", "implicit"), "dqn.quantiles dqn.kappa", head
     yield not dqn.noisy, "dqn.noisy_std", "without dqn.noisy"
     yield not dqn.munchausen, "dqn.munchausen_weight dqn.munchausen_temperature", "without dqn.munchausen"
+    yield config.network != "cnn", "dqn.egocentric", f"with the network {config.network}"
+    yield not config.is_egocentric, "dqn.inverse_weight", "without dqn.egocentric"
+    yield config.is_egocentric, "model.conv_norm", "with dqn.egocentric"
+    yield config.network in ("tabular", "linear"), "dqn.head_gain", f"with the network {config.network}"
     exponents = "replay.priority_exponent replay.importance_exponent"
     yield not config.replay.prioritised, exponents, "without replay.prioritised"
 

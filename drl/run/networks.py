@@ -10,6 +10,7 @@ from drl.core.errors import UserError
 from drl.core.generators import seeded_globals
 from drl.core.seeds import Stream, generator
 from drl.envs import Spaces
+from drl.nets.egocentric import SMALLEST_SIDE
 from drl.nets.impala import SpectralConv
 from drl.nets.modes import evaluating
 from drl.run import sections
@@ -51,6 +52,7 @@ def _q_network(config: DeepConfig, spaces: Spaces, bfloat16: bool) -> nets.QNetw
         dueling=config.model.dueling,
         bias=_needs_bias(encoder),
         head_scale=0.0 if config.network == "tabular" else 0.1 if config.model.init == "he" else 1.0,
+        head_gain=dqn.head_gain if dqn and config.network not in ("tabular", "linear") else 1.0,
         normalise_rewards=isinstance(config, RolloutConfig) and config.rollout.normalise_rewards,
         has_unit=bool(dqn and dqn.normalise_rewards),
         bfloat16=bfloat16,
@@ -125,6 +127,10 @@ def _build_convolutions(config: DeepConfig, spaces: Spaces) -> nets.Encoder:
     if spaces.kind != "image":
         raise UserError(f"The {config.network} network needs image observations, not {spaces}. Use --network auto.")
     model, centred, scale = config.model, config.model.centre_filters, spaces.scale * config.features.scale
+    if isinstance(config, DQNConfig) and config.is_egocentric:
+        if min(spaces.shape[1:]) < SMALLEST_SIDE:
+            raise UserError(f"dqn.egocentric needs {SMALLEST_SIDE} pixels a side, not {spaces}. Set it to false.")
+        return nets.EgocentricEncoder(spaces.shape, spaces.num_actions, model.channels, scale, centred)
     if config.network == "cnn":
         return nets.ConvEncoder(spaces.shape, model.channels, scale, centred, model.conv_norm)
     return nets.ImpalaEncoder(

@@ -74,6 +74,12 @@ class DQN(_EpsilonGreedy):
     n_step: Annotated[Positive, Field(le=1000)] = 1
     double: bool = False
     normalise_rewards: bool = False
+    explore_hold_steps: Annotated[Positive, Field(le=1000)] = 1
+    act_with_target: bool = False
+    advantage_weight: Annotated[Probability, Field(lt=1)] = 0.0
+    egocentric: bool = False
+    inverse_weight: Level = 0.5
+    head_gain: Annotated[Level, Field(ge=0.001, le=1000)] = 1.0
     loss: Annotated[str, built_in_or_own("huber", "squared")] = "huber"
     head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
     atoms: Annotated[Positive, Field(ge=2, le=512)] = 51
@@ -90,6 +96,8 @@ class DQN(_EpsilonGreedy):
     def _switches_combine(self) -> Self:
         if self.value_range and (len(self.value_range) != 2 or self.value_range[0] >= self.value_range[1]):
             raise ValueError("value_range must be the lowest return and then the highest")
+        if self.advantage_weight and self.head == "categorical":
+            raise ValueError("advantage_weight must be 0 with the categorical head, which has munchausen for that")
         if self.head != "scalar" and PART_NAME.fullmatch(self.loss):
             raise ValueError(f"loss can be your own only with the scalar head. The {self.head} head has one of its own")
         return self

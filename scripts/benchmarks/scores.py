@@ -28,7 +28,11 @@ def scores(recipes: Iterable[str], envs: Iterable[str], seeds: int, episodes: in
     return "\n".join(lines)
 
 
+GAMES = ("breakout", "space_invaders", "qbert", "seaquest", "boxing", "enduro")
+FAST_ROWS = {f"fast-{game}": partial(scores, ["dqn-fast"], [game], 1) for game in GAMES}
 ROWS = {
+    **FAST_ROWS,
+    "ppo-breakout": partial(scores, ["ppo"], ["BreakoutNoFrameskip-v4"], 1, steps="500k"),
     "cartpole-seeds": partial(scores, ["dqn"], ["CartPole-v1"], 5, episodes=100),
     "rollout-scores": partial(scores, ROLLOUT_RECIPES, ["CartPole-v1"], 5),
     "distributional-scores": partial(scores, DISTRIBUTIONAL_RECIPES, ["CartPole-v1", "Acrobot-v1"], 3),
@@ -37,8 +41,7 @@ ROWS = {
         scores, ["ppo", "pqn"], ["drl/Maze-v0"], 1, steps="100k", env_options={"observation": "picture"}
     ),
 }
-GAMES = ("breakout", "space_invaders", "qbert", "seaquest")
 GPU_ROWS = {
     "rollout-pong": partial(scores, ["ppo", "pqn", "a2c"], ["PongNoFrameskip-v4"], 1, episodes=10, steps="4M"),
-    **{f"fast-{game}": partial(scores, ["dqn-fast"], [game], 1, episodes=10) for game in GAMES},
+    **FAST_ROWS,
 }

@@ -109,7 +109,8 @@ def _weight_change(bench: Bench, config: DQNConfig, device: torch.device, cores:
     reward, discount = rng.random((2, size), np.float32)
     arrays = Transitions(now, action, reward, discount, later, legal, legal)
     batch = Transitions(*(torch.from_numpy(array).to(device) for array in arrays))
-    drawn = {name: torch.from_numpy(array).to(device) for name, array in agent.draw_for_update(size, rng).items()}
+    keywords = agent.draw_for_update(size, rng) | {"previous_actions": action}
+    drawn = {name: torch.from_numpy(array).to(device) for name, array in keywords.items()}
     before, threads = flat_weights(agent.network), machine.torch_threads(cores, device, agent.network)
     with machine.torch_settings(threads, tf32=config.machine.precision != "float32"):
         for _ in range(_MOST_IDLE_UPDATES):
