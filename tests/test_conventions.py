@@ -138,7 +138,22 @@ def frozen(env):
     return env
 
 
-@pytest.mark.parametrize("wrap", [frozen, lambda env: Centred(env, 0), TakesTurns])
+class ShowsLastAction(gym.ObservationWrapper):
+    """Its reset does not clear that."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.last_action = 0
+
+    def observation(self, observation):
+        return np.float32([observation[0], self.last_action])
+
+    def step(self, action):
+        self.last_action = action
+        return super().step(action)
+
+
+@pytest.mark.parametrize("wrap", [frozen, lambda env: Centred(env, 0), TakesTurns, ShowsLastAction])
 def test_wrappers_that_learn_nothing_are_accepted(wrap):
     assert train(lambda: wrap(Signs()), steps=8).steps >= 8
 

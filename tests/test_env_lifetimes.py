@@ -1,12 +1,17 @@
 """Environments that remember earlier episodes, draw on other randomness, or can be open only once."""
 
+import random
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from support import assert_same_state, curve
 from test_conventions import RECIPES, Signs, train
 
 import drl
+from drl.run import evaluation
 
 NOTE = "not deterministic"
 
@@ -44,8 +49,11 @@ class Diary(Signs):
 
 
 class Global(Signs):
+    def __init__(self):
+        self.shift = np.random.uniform(0, 0.1)
+
     def look(self):
-        self.numbers = np.random.uniform(-1, 1, 2).astype(np.float32)
+        self.numbers = np.float32([np.random.normal(), random.random() + torch.rand(()).item()]) + self.shift
         return self.numbers
 
 
@@ -68,16 +76,19 @@ def test_a_classic_agents_curriculum_outlives_reseeding():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("env", [Unseeded, Diary, Global])
+@pytest.mark.parametrize("env", [Unseeded, Diary])
 def test_what_cannot_be_restored_is_said_even_between_episodes(env, recipe, capsys):
     train(env, recipe, stop := 1110 if recipe == "sarsa" else 110, num_envs=1)
     drl.resume("run", env, steps=stop + 5)
     assert NOTE in capsys.readouterr().err
 
 
-def test_global_randomness_resumes_exactly_between_episodes_and_scores_repeatably():
-    whole, resumed = split(Global, "dqn", 110)
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("stop", "num_envs"), [(110, 1), (23, 3)])
+def test_global_randomness_resumes_exactly_and_scores_repeatably(recipe, stop, num_envs, capsys):
+    whole, resumed = split(Global, recipe, stop, num_envs=num_envs)
     assert_same_state(whole, resumed)
+    assert NOTE not in capsys.readouterr().err
     assert drl.evaluate(whole, Global) == drl.evaluate(whole, Global)
 
 
@@ -86,6 +97,46 @@ def test_earlier_evaluations_do_not_change_the_last(recipe):
     once, often = (train(Curriculum, recipe, 200, {"eval.every_steps": n}, out=f"run{n}") for n in (0, 40))
     assert len(curve(often, "eval/return")) > 1
     assert once.score == often.score
+
+
+def test_environments_that_are_slow_to_open_are_shared_by_all_evaluations_but_the_last(monkeypatch):
+    opened, once = [], train(Curriculum, steps=200, out="once")
+    monkeypatch.setattr(evaluation, "_SLOW_OPENING_SECONDS", -1)
+    monkeypatch.setattr(evaluation.GymSlots, "close", lambda slots: opened.append(slots))
+    often = train(Curriculum, steps=200, set={"eval.every_steps": 40})
+    assert (len(curve(often, "eval/return")) > 2, len(opened), often.score) == (True, 2, once.score)
+
+
+def test_a_function_that_returns_one_object_is_refused_before_training():
+    env = Signs()
+    with pytest.raises(drl.UserError, match="same object twice"):
+        train(lambda: env, num_envs=1, set={"eval.episodes": 1})
+    assert not Path("run").exists()
+
+
+class LateRig(Signs):
+    """Connects in its first reset, and any copy's `close` ends the connection."""
+
+    connected = None
+
+    def reset(self, *, seed=None, options=None):
+        if LateRig.connected not in (None, self):
+            raise RuntimeError("already connected")
+        LateRig.connected = self
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        assert LateRig.connected is self
+        return super().step(action)
+
+    def close(self):
+        LateRig.connected = None
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_connection_is_enough(recipe):
+    run = train(LateRig, recipe, 200, {"eval.every_steps": 40}, num_envs=1)
+    assert run.score == train(Signs, recipe, 200, num_envs=1, out="plain").score
 
 
 class Rig(Signs):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from drl.envs.layers import Env, is_users, layers
+from drl.envs.own_generators import OwnGenerators
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _CONTAINERS = (list, dict, set, deque)
@@ -22,7 +23,7 @@ class CarriedState:
     """Makes one environment's seeded resets, and notes its attributes before and after each."""
 
     def __init__(self, env: Env) -> None:
-        self._env = env
+        self._env, self._generators = env, env if isinstance(env, OwnGenerators) else None
         self._numbers: dict[str, tuple[object, str, Any]] = {}  # the owner, the attribute and its first value
         self._containers: dict[str, tuple[object, str]] = {}
         for label, owner in _owners(env).items():
@@ -41,19 +42,27 @@ class CarriedState:
         self._restoring = noted
 
     def reset(self, seed: int) -> Any:
-        if not (self._numbers or self._containers):
+        if not (self._numbers or self._containers or self._generators):
             return self._env.reset(seed=seed)
-        before, opening = self._changed_numbers(), self._env.reset(seed=seed)
-        if saved := self._restoring:
+        saved = self._restoring
+        findings = (saved or {}).get("findings") or (self._generators and self._generators.findings)
+        before, opening = self._changed_numbers(), self._reset_from(findings, seed)
+        if saved:
             # Only what the reset did not set right by itself is touched, so a sound environment is left alone.
             after, before, self._restoring = self._changed_numbers(), saved["before"], None
             if stale := [key for key in self._numbers if after.get(key) != saved["after"].get(key)]:
                 for key in stale:
                     owner, name, first = self._numbers[key]
                     setattr(owner, name, _from_plain(before[key]) if key in before else first)
-                opening = self._env.reset(seed=seed)
-        self.noted = {"before": before, "after": self._changed_numbers(), "lengths": self._lengths()}
+                opening = self._reset_from(findings, seed)
+        after = self._changed_numbers()
+        self.noted = {"before": before, "after": after, "lengths": self._lengths(), "findings": findings}
         return opening
+
+    def _reset_from(self, findings: Any, seed: int) -> Any:
+        if self._generators:
+            self._generators.findings = findings
+        return self._env.reset(seed=seed)
 
     def _changed_numbers(self) -> dict[str, list[Any]]:
         changed = {}

@@ -7,17 +7,16 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from drl.core.errors import NumericalError, UserError
-from drl.envs.layers import Env, is_users, layers
+from drl.envs.layers import Env, Unlisted, is_users, layers
 from drl.envs.spaces import MASK_KEY, has_mask_key
 
 
 def conventional(env: Env) -> Env:
     """With any mask in `info["action_mask"]`, and the user's code held to Gymnasium's interface."""
     for layer in layers(env):  # beneath Gymnasium's wrappers, which would fail first and name nothing
-        if isinstance(layer, gym.Wrapper) and not is_users(layer) and is_users(layer.env):
+        if isinstance(layer, gym.Wrapper) and not (is_users(layer) or type(layer) is _Checked) and is_users(layer.env):
             layer.env = _Checked(layer.env)
     if recorder := score_recorder(env):
         env = _ScoredWhenCut(env, recorder)
@@ -27,9 +26,8 @@ def conventional(env: Env) -> Env:
         return _MaskInInfo(env, _observed_mask)
     for layer in layers(env):  # as when FlattenObservation hides the key
         if isinstance(layer, gym.Wrapper) and has_mask_key(layer.env.observation_space):
-            if layer.env.action_space == env.action_space and not is_users(
-                layer
-            ):  # a user's wrapper may rely on what it wraps
+            # A user's wrapper may rely on what it wraps.
+            if layer.env.action_space == env.action_space and not is_users(layer):
                 layer.env = _MaskInInfo(layer.env, _observed_mask)
             break
     owner: Any = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
@@ -68,15 +66,7 @@ def score_recorder(env: Env) -> Env | None:
     return None
 
 
-class _Unlisted(gym.Wrapper[Any, Any, Any, Any]):
-    """Stays out of the spec, so that `gymnasium.make(env.spec)` still works."""
-
-    @property
-    def spec(self) -> EnvSpec | None:  # type: ignore[override]
-        return self.env.spec
-
-
-class _Checked(_Unlisted):
+class _Checked(Unlisted):
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self._name = type(env).__name__
@@ -109,7 +99,7 @@ class _Checked(_Unlisted):
         return outcome
 
 
-class _MaskInInfo(_Unlisted):
+class _MaskInInfo(Unlisted):
     def __init__(self, env: Env, mask_for: Callable[[Any], Any]) -> None:
         super().__init__(env)
         self._mask_for = mask_for
@@ -127,7 +117,7 @@ class _MaskInInfo(_Unlisted):
         return info if info.get(MASK_KEY) is not None else {**info, MASK_KEY: self._mask_for(observation)}
 
 
-class _ScoredWhenCut(_Unlisted):
+class _ScoredWhenCut(Unlisted):
     """A recorder inside the time limit does not see the episode end there, and reports nothing."""
 
     def __init__(self, env: Env, recorder: Any) -> None:

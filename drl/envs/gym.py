@@ -13,6 +13,8 @@ from drl.envs.layers import Env as Env
 from drl.envs.spaces import Spaces
 from drl.envs.vector import NO_SEED, Outcome, VectorEnv
 
+SAME_OBJECT = "The environment function returned the same object twice. Make a new one in each call."
+
 
 class GymVector(VectorEnv):
     """Steps the environments one after another, in this process, when `recv` is called.
@@ -79,7 +81,7 @@ class GymVector(VectorEnv):
 
 def require_separate(envs: Sequence[Env]) -> None:
     if len({id(env.unwrapped) for env in envs}) < len(envs):
-        raise UserError("The environment function returned the same object twice. Make a new one in each call.")
+        raise UserError(SAME_OBJECT)
 
 
 def all_finite(observations: Array) -> bool:

@@ -17,7 +17,7 @@ from gymnasium.wrappers import TimeLimit
 from drl.core.errors import UserError
 from drl.envs import atari, names, wrapped_atari
 from drl.envs.conventions import conventional
-from drl.envs.gym import Env, GymVector
+from drl.envs.gym import SAME_OBJECT, Env, GymVector
 from drl.envs.layers import has_plain_resets
 from drl.envs.normalisers import refuse_normalisers
 from drl.envs.source import EnvSource, shortened
@@ -42,8 +42,12 @@ _TOY_TEXT_ACTIONS = {
 class GymSource(EnvSource):
     def __init__(self, name: str | None, make: _Maker, options: dict[str, Any], limit: int | None) -> None:
         self._make, self.options = make, options
-        self.name = name or names.function_name(make)
+        if name is None:
+            with closing(make(None)) as first:  # one after the other: a simulator may allow only one open copy
+                first_traits = names.traits(first)
         with closing(make(None)) as probe:
+            self.name = name or names.function_name(probe, first_traits)
+            self._is_one_object = name is None and first.unwrapped is probe.unwrapped
             self.spaces = Spaces(probe.observation_space, probe.action_space)
             self.maze = probe.unwrapped.maze if isinstance(probe.unwrapped, MazeEnv) else None
             self.action_names = _action_names(probe, self.spaces)
@@ -65,6 +69,8 @@ class GymSource(EnvSource):
         return conventional(self._make(self.max_episode_steps))
 
     def require_trainable(self) -> None:
+        if self._is_one_object:  # an evaluation would reset it in the middle of a training episode
+            raise UserError(SAME_OBJECT)
         if self.protocol:
             with closing(self.single()) as env:
                 wrapped_atari.refuse_episodic_lives(env)

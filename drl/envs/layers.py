@@ -3,8 +3,17 @@
 from typing import Any, TypeAlias
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 Env: TypeAlias = gym.Env[Any, Any]
+
+
+class Unlisted(gym.Wrapper[Any, Any, Any, Any]):
+    """Stays out of the spec, so that `gymnasium.make(env.spec)` still works."""
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        return self.env.spec
 
 
 def layers(env: Env) -> list[Env]:

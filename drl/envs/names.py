@@ -4,8 +4,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Collection
-from contextlib import closing
+from collections.abc import Collection
 from importlib import import_module
 from types import FunctionType
 from typing import Any
@@ -76,20 +75,18 @@ def atari_game(name: str) -> tuple[str, atari.Protocol] | None:
     return game, "classic" if classic else "sticky"
 
 
-def function_name(make: Callable[[int | None], Env]) -> str:
-    """The environment's name, and a checksum of the wrappers, numbers, text and functions that each new one has."""
+def traits(layer: Env) -> set[str]:
+    """The wrappers, numbers, text and functions that a new environment has."""
+    # Gymnasium's own classes work out their arrays and lists from options that are counted anyway.
+    containers = not type(layer).__module__.startswith("gymnasium.")
+    plain = [(key, _plain(value, containers)) for key, value in vars(layer).items()]
+    own = {f"{type(layer).__name__} {item}" for item in [None, *plain] if item is None or item[1] is not None}
+    return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
 
-    def traits(layer: Any) -> set[str]:
-        # Gymnasium's own classes work out their arrays and lists from options that are counted anyway.
-        containers = not type(layer).__module__.startswith("gymnasium.")
-        plain = [(key, _plain(value, containers)) for key, value in vars(layer).items()]
-        own = {f"{type(layer).__name__} {item}" for item in [None, *plain] if item is None or item[1] is not None}
-        return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
 
-    with closing(make(None)) as env:
-        first = traits(env)
-    with closing(make(None)) as second:  # one after the other: a simulator may allow only one open copy
-        steady = sorted(first & traits(second))
+def function_name(env: Env, traits_of_another: set[str]) -> str:
+    """The environment's name, and a checksum of the traits that two new ones share."""
+    steady = sorted(traits(env) & traits_of_another)
     spec = env.unwrapped.spec
     described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
     return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"

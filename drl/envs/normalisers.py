@@ -45,7 +45,8 @@ def refuse_normalisers(make: Callable[[], Env]) -> None:
         raise UserError(
             f"{culprits[0]} adapts to the observations that it has seen, so evaluation and the saved policy would get "
             "other inputs than training did. Remove it. Policy gradients standardise observations inside the policy "
-            "(actor_critic.normalise_observations), and any agent can scale them (features.scale)."
+            "(actor_critic.normalise_observations), and any agent can scale them (features.scale). "
+            "If it only keeps recent steps, clear them in its reset."
         )
 
 
@@ -55,17 +56,23 @@ def _openings_after_play(env: Env, seed: int) -> list[tuple[str, Any, Any]]:
     if not wrappers:
         return []
     fresh = [_opening(wrapper) for wrapper in wrappers]
+    # The second play is the same in each trial. It clears what is merely left over, such as the last action.
+    lengths = _play(env, seed), _play(env, 0)
+    return [
+        (type(wrapper).__name__, _opening(wrapper), (unplayed, _opening(wrapper.env), lengths))
+        for wrapper, unplayed in zip(wrappers, fresh, strict=True)
+    ]
+
+
+def _play(env: Env, seed: int) -> int:
     envs, rng = GymVector([env]), np.random.default_rng(seed)
     step = envs.reset([seed])
     while step.length[0] < _TRIAL_STEPS and not step.last[0]:
         if envs.spaces.continuous:
             step = envs.step(rng.normal(0, 0.5, (1, envs.spaces.num_actions)))
         else:
-            step = envs.step([np.flatnonzero(step.mask[0])[1 - seed]])
-    return [
-        (type(wrapper).__name__, _opening(wrapper), (unplayed, _opening(wrapper.env), int(step.length[0])))
-        for wrapper, unplayed in zip(wrappers, fresh, strict=True)
-    ]
+            step = envs.step([np.flatnonzero(step.mask[0])[-1 if seed == 2 else 0]])
+    return int(step.length[0])
 
 
 def _may_keep_statistics(wrapper: gym.Wrapper[Any, Any, Any, Any]) -> bool:

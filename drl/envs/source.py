@@ -10,6 +10,7 @@ from drl.core.errors import UserError
 from drl.envs import atari
 from drl.envs.gym import Env
 from drl.envs.names import FUNCTION_PREFIX, without_checksum
+from drl.envs.own_generators import OwnGenerators
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
 from drl.problems.maze import Maze
@@ -52,12 +53,17 @@ class EnvSource(ABC):
     @abstractmethod
     def single(self) -> Env: ...
 
+    def repeatable(self) -> Env:
+        """One whose seed also decides what it draws from the global generators."""
+        runs_users_code = self.name.startswith(FUNCTION_PREFIX) or not self.has_plain_resets
+        return OwnGenerators(self.single()) if runs_users_code else self.single()
+
     def several(self, count: int) -> list[Env]:
         with ExitStack() as opened:
-            envs = [opened.enter_context(closing(self.single()))]
+            envs = [opened.enter_context(closing(self.repeatable()))]
             try:
                 while len(envs) < count:
-                    envs.append(opened.enter_context(closing(self.single())))
+                    envs.append(opened.enter_context(closing(self.repeatable())))
             except Exception as error:
                 raise UserError(
                     f"Copy {len(envs) + 1} of {self.name} could not be opened: {error!r}. "

@@ -114,7 +114,10 @@ class Spaces:
         given = np.asarray(mask)
         legal = given.astype(bool)
         if legal.shape != (self.num_actions,):
-            raise UserError(f"Expected an action mask of shape ({self.num_actions},), but got {legal.shape}.")
+            raise UserError(
+                f"Expected an action mask of shape ({self.num_actions},), but got {legal.shape}. "
+                "A wrapper that changes the actions must give a mask of its own."
+            )
         if given.tobytes() != legal.tobytes() and any_true(given != legal):  # the first test is the quicker
             raise UserError(
                 f"An action mask holds True or 1 for a legal action and False or 0 for the rest, not {mask!r:.100}."

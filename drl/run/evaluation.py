@@ -1,8 +1,9 @@
 """Scoring a policy on whole episodes."""
 
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +16,11 @@ from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.envs.gym import Env, require_finite
 from drl.run import machine
-from drl.run.playing import EmulatorSlots, GymSlots, Playing, Slots
+from drl.run.playing import EmulatorSlots, GymSlots, Playing, Slots, TooManyCopies
 from drl.run.policy import Policy
 
 _PARALLEL_EPISODES = 16
+_SLOW_OPENING_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,23 @@ class Evaluator:
         `watch` sees each episode and its environment whenever it has chosen an action, and at its end.
         `progress` is told the episodes that are over, their total, and the steps that have been played.
         """
+        while True:
+            try:
+                return self._play(policy, episodes, seed, epsilon, sample, check_in, watch, progress)
+            except TooManyCopies as refusal:
+                self._parallel = refusal.started
+
+    def _play(
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        epsilon: float,
+        sample: bool,
+        check_in: Callable[[], None],
+        watch: Callable[[Playing, Env], None] | None,
+        progress: Callable[[int, int, int], None] | None,
+    ) -> Evaluation:
         source = self._source
         policy.require_fit(source)
         require_playable(epsilon, source.spaces)
@@ -118,18 +137,34 @@ class Evaluator:
         variant = ", ".join(f"{key}={value}" for key, value in source.options.items()) if source.protocol else ""
         return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped, variant)
 
-    def _slots(self, count: int, spaces: Spaces, rendering: bool) -> AbstractContextManager[Slots]:
-        source = self._source
-        if not source.has_plain_resets:  # what outlives a reset would tie a score to the evaluations before it
-            return closing(GymSlots(source, count, spaces))
+    @contextmanager
+    def _slots(self, count: int, spaces: Spaces, rendering: bool) -> Iterator[Slots]:
+        """What outlives a reset ties a score to the evaluations before it, so such slots are kept only if slow."""
+        source, began = self._source, time.monotonic()
         key = count, source.has_emulators and not rendering
-        if key not in self._kept:  # emulators and large mazes are slow to build
-            self._kept[key] = EmulatorSlots(source, count, self._cores) if key[1] else GymSlots(source, count, spaces)
-        return nullcontext(self._kept[key])
+        slots = self._kept.pop(key, None)
+        keep = slots is not None or source.has_plain_resets  # emulators and large mazes are slow to build
+        if slots is None:
+            slots = EmulatorSlots(source, count, self._cores) if key[1] else GymSlots(source, count, spaces)
+            keep |= time.monotonic() - began > _SLOW_OPENING_SECONDS
+        try:
+            yield slots
+        except BaseException:
+            slots.close()
+            raise
+        if keep:
+            self._kept[key] = slots
+        else:
+            slots.close()
+
+    def forget_earlier_play(self) -> None:
+        """The next score depends on no evaluation before it."""
+        if not self._source.has_plain_resets:
+            self.close()
 
     def close(self) -> None:
-        for slots in self._kept.values():
-            slots.close()
+        while self._kept:
+            self._kept.popitem()[1].close()
 
 
 def _choose_actions(policy: Policy, playing: list[Playing], sample: bool) -> None:

@@ -1,7 +1,7 @@
 """The episodes of an evaluation, and the environments that they are played in."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -59,6 +59,13 @@ class NoEnvironment(UserError):
     """Not even one could be opened for an evaluation."""
 
 
+class TooManyCopies(Exception):
+    """A simulator that connects in its first reset has refused to, after `started` copies."""
+
+    def __init__(self, started: int) -> None:
+        self.started = started
+
+
 class Slots(Protocol):
     """Environments in which episodes are played side by side, one in each."""
 
@@ -74,10 +81,11 @@ class GymSlots:
     """As many as `count` environments, or as the simulator allows: a robot or a licence may allow only one."""
 
     def __init__(self, source: EnvSource, count: int, spaces: Spaces) -> None:
-        self.envs, self._spaces = list[Env](), spaces
+        self.envs, self._spaces, self._name = list[Env](), spaces, source.name
+        self._started: set[int] = set()
         try:
             while len(self.envs) < count:
-                self.envs.append(source.single())
+                self.envs.append(source.repeatable())
         except Exception as error:
             if not self.envs:
                 raise NoEnvironment(f"Cannot open {source.name} to evaluate in: {error!r}.") from error
@@ -89,7 +97,7 @@ class GymSlots:
         for episode in episodes:
             env = self.envs[episode.slot]
             if episode.chosen is None:
-                observation, info = env.reset(seed=episode.seed)
+                observation, info = self._reset(episode)
             else:
                 observation, reward, terminated, truncated, info = env.step(spaces.actions.for_env(episode.action())[0])
                 episode.record(finite_reward(reward), terminated, truncated)
@@ -97,6 +105,20 @@ class GymSlots:
                 episode.score = episode_score(info, episode.score)
             else:  # a copy, since environments may share the array
                 episode.see(spaces.encode(observation).copy(), spaces.read_mask(info.get("action_mask")))
+
+    def _reset(self, episode: Playing) -> Any:
+        try:
+            opening = self.envs[episode.slot].reset(seed=episode.seed)
+        except Exception as error:
+            if episode.slot in self._started or isinstance(error, UserError):
+                raise
+            # The rest are not closed: that could end a connection that belongs to training's copy.
+            self.envs = [self.envs[slot] for slot in self._started]
+            if self._started:
+                raise TooManyCopies(len(self._started)) from error
+            raise NoEnvironment(f"Cannot reset {self._name} to evaluate in: {error!r}.") from error
+        self._started.add(episode.slot)
+        return opening
 
     def close(self) -> None:
         for env in self.envs:

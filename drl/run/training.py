@@ -211,6 +211,7 @@ class Training:
     def _evaluate(self, stop: StopRequest) -> float:
         """A simulator that can be open only once is evaluated in at the end, when training has let go of it."""
         if self._loop.steps >= self.config.steps:
+            self.evaluator.forget_earlier_play()
             with suppress(NoEnvironment):
                 return self._play_episodes(stop)
             self._loop.close()
