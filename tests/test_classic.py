@@ -265,7 +265,7 @@ def test_a_nan_stops_the_run():
         ("sarsa", ROBOT, {"classic.policy": "file"}, "is for td-prediction"),
         ("sarsa", ROBOT, {"env_options.slip": 2}, "slip cannot be 2"),
         ("sarsa", ROBOT, {"env_options.slipp": 0}, "no option 'slipp'"),
-        ("sarsa", "drl/Maze-v0", {"env_options.move_cost": 0}, "Add --gamma 0.99"),
+        ("sarsa", "drl/Maze-v0", {"env_options.move_cost": 0}, "Add gamma=0.99"),
         ("sarsa", Unrepeatable, {"features.kind": "boxes"}, "need features.edges"),
         ("sarsa", "Acrobot-v1", {"features.tiles": 100}, "Too many features"),
         ("sarsa", "Acrobot-v1", {"network": "tabular"}, "tabular network needs discrete"),

@@ -193,7 +193,7 @@ def test_a_goal_waits_for_a_full_window():
     [
         ("dqn", "pong", 100, "about 27.6 more hours. The recipe dqn-fast"),
         ("dqn", "pong", 10_000, None),
-        ("dqn", "CartPole-v1", 100, "give fewer --steps"),
+        ("dqn", "CartPole-v1", 100, "give fewer `steps`"),
     ],
 )
 def test_a_long_run_says_so_once_updates_have_been_timed(recipe, env, pace, said):

@@ -41,7 +41,9 @@ def test_every_recipe_file_is_for_some_environment():
     assert {path.name.split(".")[1] for path in RECIPES.glob("*.*.toml")} <= families | {"image", "swimmer"}
 
 
-@pytest.mark.parametrize("name", ["ppo", "my_PPO2", "rainbow.v2", "q_learning", "dqn-fast", "sac", "pong"])
+@pytest.mark.parametrize(
+    "name", ["ppo", "my_PPO2", "myppo", "ppoCartPole", "rainbow.v2", "q_learning", "dqn-fast", "sac", "pong"]
+)
 def test_a_file_whose_name_misleads_must_say_what_it_runs(name):
     Path(f"{name}.toml").write_text("gamma = 0.9")
     Path("child.toml").write_text(f'extends = "{name}.toml"')
@@ -50,6 +52,15 @@ def test_a_file_whose_name_misleads_must_say_what_it_runs(name):
             resolve(recipe)
     Path(f"{name}.toml").write_text('algorithm = "ppo"')
     assert resolve("child.toml").algorithm == "ppo"
+
+
+def test_a_misleading_name_is_refused_when_no_file_beneath_it_says_what_it_runs():
+    Path("shared.toml").write_text("gamma = 0.9")
+    Path("ppo.toml").write_text('extends = "shared.toml"')
+    with pytest.raises(drl.UserError, match=r"ppo.toml is named after ppo.*at the top of shared.toml"):
+        resolve("ppo.toml")
+    Path("ppo.toml").write_text('extends = "dqn"')
+    assert resolve("ppo.toml").algorithm == "dqn"
 
 
 @pytest.mark.parametrize("name", ["lr0.001", "lr0.01", "dqn", "dqn-pong", "support"])
@@ -62,7 +73,7 @@ def test_other_files_keep_their_whole_names(name):
 def test_a_policy_or_run_given_as_a_recipe_is_explained():
     drl.train("sarsa", "FrozenLake-v1", steps=10, out="run", quiet=True)
     for recipe in ("run/policy.safetensors", "run"):
-        with pytest.raises(drl.UserError, match=r"not a recipe.*drl resume"):
+        with pytest.raises(drl.UserError, match=r"not a recipe.*drl\.resume"):
             resolve(recipe)
 
 
@@ -90,6 +101,7 @@ UNUSED = {"actor_critic.clip": 0.01, "actor_critic.initial_std": 3, "actor_criti
     ("recipe", "env", "settings", "idle"),
     [
         ("dqn", "CartPole-v1", {"network": Own}, LAYERS | CONVOLUTIONS | GRIDS | SWITCHED_OFF | {"features.scale": 3}),
+        ("pqn", "CartPole-v1", {}, {"machine.precision": "bfloat16"}),
         ("c51", "CartPole-v1", {"optimizer.kind": "sgd"}, {"optimizer.eps": 1, "dqn.loss": "squared"} | CONVOLUTIONS),
         ("a2c", "FrozenLake-v1", {}, LAYERS | UNUSED | {"actor_critic.normalise_observations": True}),
         ("reinforce", "CartPole-v1", {"actor_critic.baseline": False}, UNUSED | {"actor_critic.value_weight": 9}),

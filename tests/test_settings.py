@@ -55,7 +55,7 @@ def test_numbers_parse_alike_in_files_and_flags(text):
         ("num_envs=1M", "num_envs cannot be"),
         ("max_episode_steps=0", "max_episode_steps must be"),
         ("network=resnet", "'tabular', 'linear', 'mlp', 'cnn', 'impala', or your own"),
-        ("model.spectral_norm=true", "for --network impala"),
+        ("model.spectral_norm=true", "for network='impala'"),
         ("dqn.value_range=[3, 1]", "lowest return and then the highest"),
         ("eval.sample=true", "for policy gradients"),
         ("rollout.steps=8", "does not apply here, to dqn"),

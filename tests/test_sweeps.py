@@ -184,7 +184,7 @@ def test_a_local_sweep_stays_on_loopback_saves_on_ctrl_c_and_continues(gated, mo
         assert drl.sweep("dqn", ENV, seeds=2, out="sweep", steps=600, set=SMALL).runs[0].score == result.runs[0].score
         before = contents("sweep")
         for change, message in [
-            ({"steps": 900, "horizon_steps": 600}, "--keep-replay"),
+            ({"steps": 900, "horizon_steps": 600}, "keep_replay=True"),
             ({"steps": 900}, "schedules are for 600"),
             ({"steps": 600, "gamma": 0.5}, "different run"),
         ]:

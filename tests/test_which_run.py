@@ -19,7 +19,7 @@ from support import ROOT, assert_same_state, contents, train
 from torch import nn
 
 import drl
-from drl import api
+from drl import api, cli
 from drl.nets import Encoder
 from drl.results.groups import group_seeds
 from drl.results.histories import read_histories
@@ -82,6 +82,20 @@ def test_another_request_gets_another_folder_or_is_refused(first, second, differ
         quick(out=run.path, **second)
     other = quick(**second)
     assert (other.path != run.path, quick(**second), quick(**first), contents(run)) == (True, other, run, before)
+
+
+def test_the_way_on_is_spelt_as_the_user_would_type_it(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(cli, "exit_on_stop_signals", lambda: None)
+    quick(out="run")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["train", "q-learning", "--env", "FrozenLake-v1", "--steps", "200", "--gamma", "0.5", "--out", "run"])
+    assert "Use another --out, or continue that run with: drl resume run\n" in capsys.readouterr().err
+    with pytest.raises(drl.UserError, match=r"Use another `out`, or continue that run with: drl.resume\('run'\)$"):
+        quick(gamma=0.5, out="run")
+    for _ in range(2):
+        quick(lambda: Configured({"r": 1}), out="mine", quiet=False)
+    assert "To go on: drl.resume('mine', env=..., steps=400)" in capsys.readouterr().err
 
 
 def test_a_larger_budget_is_the_same_run_if_no_schedule_depends_on_it():
@@ -229,7 +243,7 @@ def edit(monkeypatch, tmp_path):
 def test_edited_code_or_data_is_another_run(edit, file, old, new, named):
     run = quick("task:Task-v0")
     edit(file, old, new)
-    with pytest.raises(drl.UserError, match=f"code or data has changed.*{named}.*drl resume"):
+    with pytest.raises(drl.UserError, match=rf"code or data has changed.*{named}.*drl\.resume\("):
         quick("task:Task-v0", out=run.path)
     other = quick("task:Task-v0")
     assert (other.score > run.score, quick("task:Task-v0")) == (True, other)

@@ -12,6 +12,7 @@ import typer
 from drl.cli import checking, comparing, policies, training
 from drl.cli.shared import fail
 from drl.core.errors import NumericalError, UserError, WorkerError
+from drl.core.spelling import spelling
 from drl.core.stop_signals import exit_on_stop_signals
 from drl.core.streams import forgiving_output
 
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     exit_on_stop_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a letter that its encoding lacks is no error
         sys.stdout.reconfigure(errors="backslashreplace")
-    with forgiving_output():
+    with forgiving_output(), spelling(flags=True):
         _run(arguments)
 
 

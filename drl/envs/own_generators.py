@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from drl.envs.layers import Env, Unlisted
 
@@ -24,7 +25,7 @@ class _Global(NamedTuple):
 
 
 def _numpy_position() -> tuple[bytes, int]:
-    state = np.random.get_bit_generator().state["state"]
+    state = get_bit_generator().state["state"]
     return state["key"].tobytes(), state["pos"]
 
 
@@ -33,7 +34,7 @@ def _global_generators() -> dict[str, _Global]:
 
     return {
         "python": _Global(random.getstate, random.setstate, random.seed, random.getstate),
-        "numpy": _Global(np.random.get_bit_generator, np.random.set_bit_generator, np.random.seed, _numpy_position),
+        "numpy": _Global(get_bit_generator, set_bit_generator, np.random.seed, _numpy_position),
         "torch": _Global(cpu.get_state, cpu.set_state, cpu.manual_seed, lambda: cpu.get_state().numpy().tobytes()),
     }
 

@@ -17,6 +17,7 @@ import ray
 from ray._private import node, ray_constants
 
 from drl.core.errors import UserError
+from drl.core.spelling import option
 from drl.run import machine
 
 _CONNECT_SECONDS = 5
@@ -90,7 +91,7 @@ def _explained(address: str) -> Iterator[None]:
         reason = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise UserError(
             f"Cannot join a Ray cluster at {address}: {reason}. "
-            "Run this on one of the cluster's nodes, with --address auto or the head's HOST:PORT."
+            f"Run this on one of the cluster's nodes, with {option('address', 'auto')} or the head's HOST:PORT."
         ) from error
 
 

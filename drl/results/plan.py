@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drl.core.errors import UserError
+from drl.core.spelling import option
 from drl.envs import EnvFunction
 from drl.results.variations import Point, describe
 from drl.run import machine
@@ -120,5 +121,6 @@ def refuse_idle_settings(jobs: Sequence[Job]) -> None:
 def _require_continuable(folder: RunFolder, config: Config) -> None:
     if folder.policy.exists() and not Checkpoints(folder.state).file.exists() and folder.complete(config) is None:
         raise UserError(
-            f"{folder.path} cannot go further, since its replay was dropped. Use a new --out, and --keep-replay."
+            f"{folder.path} cannot go further, since its replay was dropped. "
+            f"Use a new {option('out')}, and {option('keep_replay', True)}."
         )

@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from drl.core.errors import NumericalError, UserError
 from drl.core.formatting import format_number
+from drl.core.spelling import spelling, spells_flags
 from drl.results import cluster
 from drl.results.plan import Job
 from drl.results.shares import Resources, share_out
@@ -27,12 +28,15 @@ _SAVE_SECONDS = 300
 _LARGE_RUN_BYTES = 1_000_000_000
 
 
-def _train(job: Job, home: Any, home_node: str, keep_replay: bool) -> str | None:
+def _train(job: Job, home: Any, home_node: str, keep_replay: bool, flags: bool) -> str | None:
     """Returns the reason for a failure that trying again would only repeat. Ray retries any other."""
     at_home = ray.get_runtime_context().get_node_id() == home_node
     given_parts.update(job.parts)
     try:
-        with nullcontext(RunFolder(job.path)) if at_home else working_copy(home, job.path) as folder:
+        with (
+            spelling(flags=flags),
+            nullcontext(RunFolder(job.path)) if at_home else working_copy(home, job.path) as folder,
+        ):
             if folder.complete(job.config) is None:
                 source = saved_source(job.config, job.env_function, job.modules)
                 (experiment := Experiment(source, job.config)).evidence()  # to see what training then changes
@@ -101,7 +105,7 @@ class Pool(ExitStack):
         sent = replace(job, path=job.path.absolute(), config=config.model_copy(update={"machine": machine}))
         options = {"num_cpus": share.cores, "num_gpus": share.gpus, "memory": share.memory_bytes}
         remote = self._ending_workers if on_gpu or job.memory_bytes > _LARGE_RUN_BYTES else self._reusing_workers
-        task = remote.options(**options).remote(sent, self._home, self._home_node, self.keep_replay)
+        task = remote.options(**options).remote(sent, self._home, self._home_node, self.keep_replay, spells_flags())
         self._tasks[task.future()] = job, task
 
     def _connect(self, job: Job) -> None:

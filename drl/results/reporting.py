@@ -12,6 +12,7 @@ import jinja2
 from drl.core.errors import UserError
 from drl.core.files import write_atomically, write_together
 from drl.core.formatting import format_number
+from drl.core.spelling import option
 from drl.results import charts, output, tables
 from drl.results.curves import AXES, Curve, learning_curve
 from drl.results.estimates import CONFIDENCE
@@ -103,7 +104,9 @@ def _replace_files(marker: Path, files: dict[str, bytes]) -> None:
     output.claim(marker)
     earlier = marker.read_text(encoding="utf-8").splitlines()
     if theirs := [name for name in files if name not in earlier and marker.with_name(name).exists()]:
-        raise UserError(f"{marker.with_name(theirs[0])} is not from the earlier report. Move it, or use another --out.")
+        raise UserError(
+            f"{marker.with_name(theirs[0])} is not from the earlier report. Move it, or use another {option('out')}."
+        )
     # Until the outdated files are gone the marker lists them too, so a report that is killed midway can be replaced.
     outdated = [path for path in marker.parent.iterdir() if path.name in earlier and path.name not in files]
     listing = "\n".join([*files, *(path.name for path in outdated)])

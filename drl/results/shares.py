@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from drl.core.errors import UserError
+from drl.core.spelling import option
 
 _MOST_RUNS_ON_A_GPU = 4
 
@@ -22,7 +23,10 @@ def share_out(
     usable = [node for node in nodes if node.cores >= (cores or 1) and (node.gpus or not on_gpu)]
     if not usable:
         wanted = (f"{cores} cores" if cores and cores > 1 else "a core") + (" and a GPU" if on_gpu else "")
-        raise UserError(f"No machine here has {wanted} for a run. Change --cores or --device, or add such a node.")
+        raise UserError(
+            f"No machine here has {wanted} for a run. "
+            f"Change {option('cores')} or {option('device')}, or add such a node."
+        )
     # Ray would wait for ever for more than a node has. The estimate is generous, so such a run gets the largest
     # node to itself, and is refused there if it really does not fit.
     memory_bytes = min(memory_bytes, max(node.memory_bytes for node in usable))

@@ -11,6 +11,7 @@ import filelock
 
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
+from drl.core.spelling import option
 from drl.envs import EnvFunction
 from drl.envs.names import module_list
 from drl.results import output
@@ -80,7 +81,7 @@ def sweep(
     refuse_own_options(merge(*changes))
     space = read_space(search)
     if space and grid:
-        raise UserError("Use either --grid or --search. A search takes lists of values too.")
+        raise UserError(f"Use either {option('grid')} or {option('search')}. A search takes lists of values too.")
 
     folder = user_path(out)
     marker = output.marker_of(folder, "sweep")
@@ -138,6 +139,8 @@ def _locked(marker: Path) -> Iterator[None]:
     try:
         lock = filelock.FileLock(marker.with_name(".lock"), timeout=0).acquire()
     except filelock.Timeout:
-        raise UserError(f"Another sweep is running in {marker.parent}. Stop it, or use another --out.") from None
+        raise UserError(
+            f"Another sweep is running in {marker.parent}. Stop it, or use another {option('out')}."
+        ) from None
     with lock:
         yield

@@ -9,6 +9,7 @@ from operator import getitem
 from typing import Any, TypeAlias
 
 from drl.core.errors import UserError
+from drl.core.spelling import option
 from drl.run.settings import from_assignments, read_count
 from drl.run.user_parts import name_of
 
@@ -16,7 +17,7 @@ Point: TypeAlias = dict[str, Any]  # a value for each varied key
 Variations: TypeAlias = Iterable[str] | Mapping[str, Any]
 
 _RANGE = re.compile(r"(?P<low>[-+\d._eEkKmM]+?)\.\.(?P<high>[-+\d._eEkKmM]+)(?P<log>:log)?")
-_OWN_OPTIONS = {"env": "--env", "seed": "--seeds", "out": "--out"}
+_OWN_OPTIONS = {"env": "env", "seed": "seeds", "out": "out"}
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def refuse_own_options(keys: Collection[str]) -> None:
     if "recipe" in keys or "extends" in keys:
         raise UserError("A sweep has one recipe. Run a sweep for each, and compare them with drl report.")
     if key := next((key for key in keys if key in _OWN_OPTIONS), None):
-        raise UserError(f"A sweep sets each run's {key} itself. Use {_OWN_OPTIONS[key]}.")
+        raise UserError(f"A sweep sets each run's {key} itself. Use {option(_OWN_OPTIONS[key])}.")
 
 
 def _read_values(key: str, text: str) -> list[Any] | Range:
@@ -114,7 +115,9 @@ def grid_points(space: Space) -> list[Point]:
     """Every combination. With nothing to vary there is one, which changes nothing."""
     lists = [values for values in space.values() if isinstance(values, list)]
     if len(lists) < len(space):
-        raise UserError("--grid takes lists of values, as in dqn.n_step=1,3,5. For a range, use --search.")
+        raise UserError(
+            f"{option('grid')} takes lists of values, as in dqn.n_step=1,3,5. For a range, use {option('search')}."
+        )
     return [dict(zip(space, values, strict=True)) for values in product(*lists)]
 
 

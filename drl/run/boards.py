@@ -8,6 +8,7 @@ import numpy as np
 
 from drl.core.formatting import format_number
 from drl.core.records import Array
+from drl.core.spelling import option, spells_flags
 from drl.envs import EnvSource
 from drl.envs.gym import Env
 
@@ -38,7 +39,7 @@ class Board:
     def text(self, values: Array, policy: Array | None, labels: Sequence[object] | None = None) -> str:
         """Values, and beneath them arrows. Where there is no action, a cell shows its letter."""
         if len(values) > MOST_PRINTED_STATES:
-            return f"{len(values):,} states are too many to print. Use --plot or --json."
+            return f"{len(values):,} states are too many to print. Use {option('plot')}{' or --json' * spells_flags()}."
         values = without_rounding_errors(values)
         numbers = ["#" if wall else _number(value) for value, wall in zip(values.tolist(), self.walls, strict=True)]
         actions = [-1] * len(numbers) if policy is None else policy.tolist()
@@ -54,7 +55,7 @@ class Board:
         """A row for each state in which there is something to choose."""
         states = np.flatnonzero(legal.any(axis=1))
         if len(states) > MOST_PRINTED_STATES:
-            return f"{len(states):,} states are too many to print. Use --plot."
+            return f"{len(states):,} states are too many to print. Use {option('plot')}."
         rows = [["state", *self.action_names, "best"]]
         for state in states:
             values = np.where(legal[state], q_values[state], -np.inf)

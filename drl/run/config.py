@@ -8,6 +8,7 @@ import tomli_w
 from pydantic import AfterValidator, Field, model_validator
 
 from drl.core.schedules import Schedule
+from drl.core.spelling import option
 from drl.envs.vector import MAX_ENVS
 from drl.run import sections
 from drl.run.setting_types import (
@@ -122,9 +123,11 @@ class DeepConfig(Config):
         if self.envs.groups > self.num_envs:
             raise ValueError("envs.groups cannot be more than num_envs")
         if self.log.updates:
-            raise ValueError("--explain is for one-step classic agents, such as q-learning")
+            raise ValueError(
+                "log.updates, which explains each update, is for one-step classic agents, such as q-learning"
+            )
         if self.network != "impala" and (self.model.width > 1 or self.model.spectral_norm or self.model.pool):
-            raise ValueError("model.width, model.spectral_norm and model.pool are for --network impala")
+            raise ValueError(f"model.width, model.spectral_norm and model.pool are for {option('network', 'impala')}")
         return self
 
 
@@ -142,7 +145,7 @@ class DQNConfig(DeepConfig):
         if self.dqn.head == "implicit" and (self.network in ("tabular", "linear") or not self.model.hidden):
             raise ValueError(
                 f"dqn.head=implicit needs hidden layers, which this {self.network} network lacks. "
-                "Use --network mlp, or dqn.head=quantile"
+                f"Use {option('network', 'mlp')}, or dqn.head=quantile"
             )
         return self
 

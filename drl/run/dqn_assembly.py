@@ -8,6 +8,7 @@ from drl.agents.reward_scaling import ReturnRange
 from drl.core.errors import UserError
 from drl.core.schedules import Schedule
 from drl.core.seeds import Stream, generator
+from drl.core.spelling import assignment
 from drl.envs import EnvSource, Spaces
 from drl.loops import ReplayLoop
 from drl.memory import Priorities, Replay
@@ -46,7 +47,7 @@ def _note_on_placement(config: DQNConfig, replay: Replay, device: torch.device) 
     if device.type != "cuda" or replay.device.type == "cuda" or config.machine.replay == "host":
         return ()
     fitting = machine.free_bytes(device) // replay.row_bytes // 1000 * 1000
-    advice = f" A new run with --set replay.capacity={fitting} would fit." if fitting > 0 else ""
+    advice = f" A new run with {assignment('replay.capacity', fitting)} would fit." if fitting > 0 else ""
     return (
         f"The replay's {replay.capacity * replay.row_bytes / 1e9:.1f} GB do not fit on the GPU, so it is in host "
         f"memory and training is slower.{advice}",

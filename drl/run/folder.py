@@ -17,7 +17,8 @@ import filelock
 
 from drl.core.errors import UserError
 from drl.core.files import PARTIAL_SUFFIX, write_atomically
-from drl.envs.names import MAZE_SUFFIXES, module_of
+from drl.core.spelling import option, spells_flags
+from drl.envs.names import FUNCTION_PREFIX, MAZE_SUFFIXES, module_of
 from drl.run.checkpoint import Checkpoints
 from drl.run.config import Config
 from drl.run.recipe_files import read_toml
@@ -80,12 +81,16 @@ def own_modules(config: Config) -> list[str]:
     return list(dict.fromkeys(filter(None, map(module_of, names))))
 
 
-def command_for(command: str, path: Path, config: Config) -> str:
-    """What to type to use a run, quoted for a shell."""
+def command_for(command: str, path: Path, config: Config, *options: str) -> str:
+    """What to type to use a run: a command, quoted for a shell, or a call."""
+    modules = own_modules(config)
+    if not spells_flags():
+        env = ["env=..."] if config.env.startswith(FUNCTION_PREFIX) else []
+        imports = [option("imports", modules)] if modules else []
+        return f"drl.{command}({', '.join([repr(str(path)), *env, *imports, *options])})"
     folder = f"./{path}" if str(path).startswith("-") else str(path)
-    return shlex.join(
-        ["drl", command, folder, *(word for module in own_modules(config) for word in ("--import", module))]
-    )
+    words = ["drl", command, folder, *(word for module in modules for word in ("--import", module))]
+    return " ".join([shlex.join(words), *options])
 
 
 class RunFolder:
@@ -123,7 +128,7 @@ class RunFolder:
         if self.holds_run():
             return self.read_config()
         if self.path.exists() and not self._is_empty():
-            raise UserError(f"{self.path} exists and is not a drl run. Choose another folder with --out.")
+            raise UserError(f"{self.path} exists and is not a drl run. Choose another folder with {option('out')}.")
         return None
 
     def read_config(self) -> Config:
@@ -147,9 +152,11 @@ class RunFolder:
             self.state.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
-            raise FolderInUse(f"Another process is training in {self.path}. Stop it, or use another --out.") from None
+            raise FolderInUse(
+                f"Another process is training in {self.path}. Stop it, or use another {option('out')}."
+            ) from None
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Use another --out.") from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Use another {option('out')}.") from error
         try:
             yield
         finally:
@@ -161,7 +168,7 @@ class RunFolder:
         if needed > (free := shutil.disk_usage(existing).free):
             raise UserError(
                 f"Checkpoints may need {needed / 1e9:.2f} GB in {self.path}, and {free / 1e9:.2f} GB is free. "
-                "Free some space, use another --out, or lower replay.capacity."
+                f"Free some space, use another {option('out')}, or lower replay.capacity."
             )
 
     def write_config(self, config: Config) -> None:

@@ -1,5 +1,6 @@
 """Telling the user early that a run will take hours."""
 
+from drl.core.spelling import option
 from drl.run.config import Config
 
 _MEASURED_SECONDS = 15
@@ -27,7 +28,7 @@ class Forecast:
         if (seconds_left := (config.steps - steps) / pace) < _LONG_SECONDS:
             return None
         unless = ", unless it reaches its goal" if config.goal.score < float("inf") else ""
-        advice = "For a shorter run, give fewer --steps."
+        advice = f"For a shorter run, give fewer {option('steps')}."
         if config.protocol != "none" and config.recipe not in _QUICK_ATARI_RECIPES:
             advice = "The recipe dqn-fast is made to learn Atari games far sooner."
         return (

@@ -69,6 +69,7 @@ def _network_rules(config: DeepConfig, network: str) -> _Rules:
     yield not config.convolves, "model.centre_filters", network
     yield own, "features.scale features.edges features.bounds features.tiles features.tilings", network
     yield own and config.features.kind in ("boxes", "tiles"), "features.kind", network
+    yield not config.convolves and config.machine.precision == "bfloat16", "machine.precision", network
     yield config.protocol == "none", "envs.share_frames", "away from Atari"
     yield config.optimizer.kind == "sgd", "optimizer.eps", "with optimizer.kind=sgd"
 

@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from drl.core.errors import UserError
+from drl.core.spelling import assignment, option
 from drl.envs import Spaces
 from drl.run.device_trial import passes_trial
 
@@ -45,7 +46,9 @@ def choose_device(requested: Any, spaces: Spaces) -> torch.device:
     if requested not in _DEVICES:
         raise UserError(f"device cannot be {requested!r}: it should be auto, cpu, cuda or mps.")
     if not has_device(requested):
-        raise UserError(f"PyTorch finds no {requested} device here. Use --device cpu, or --device auto.")
+        raise UserError(
+            f"PyTorch finds no {requested} device here. Use {option('device', 'cpu')}, or {option('device', 'auto')}."
+        )
     return torch.device(requested)
 
 
@@ -99,7 +102,7 @@ def require_memory(part: str, needed: int, free: int, setting: str) -> None:
     if needed > free:
         raise UserError(
             f"The {part} needs {needed:,} bytes ({needed / 1e9:.1f} GB) of memory, and {max(0, free):,} "
-            f"({max(0, free) / 1e9:.1f} GB) are free. Make it smaller with --set {setting}=..."
+            f"({max(0, free) / 1e9:.1f} GB) are free. Make it smaller with {assignment(setting, '...')}"
         )
 
 

@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 
 from drl.core.errors import UserError
+from drl.core.spelling import assignment, option
 from drl.envs.names import FUNCTION_PREFIX, without_checksum
 from drl.run.config import FREE_TO_CHANGE, Config, dotted
 from drl.run.folder import RunFolder, command_for, default_name, file_name
@@ -74,7 +75,7 @@ def _place_in(request: Request, folder: RunFolder, allow_idle: bool = False) -> 
                     _refuse_idle_settings(request)
                 way_on = difference.way_on or f"or continue that run with: {command_for('resume', folder.path, saved)}"
                 raise UserError(
-                    f"{folder.path} holds a different run: {difference}. Use another --out, {way_on}"
+                    f"{folder.path} holds a different run: {difference}. Use another {option('out')}, {way_on}"
                 ) from None
     return Placement(folder, request.resolve(), _new_origin(request, allow_idle), True)
 
@@ -166,7 +167,9 @@ def _continuation(request: Request, folder: RunFolder) -> Placement:
     if not recorded:
         origin = origin.model_copy(update=experiment.evidence()._asdict())
         if experiment.has_users_code:
-            notes.append(f"{folder.path} has no record of your code. If you have edited that, use another --out.")
+            notes.append(
+                f"{folder.path} has no record of your code. If you have edited that, use another {option('out')}."
+            )
     return Placement(folder, config, origin, False, notes)
 
 
@@ -200,7 +203,7 @@ def _require_same_schedules(
     if saved.depends_on_horizon and "horizon_steps" not in given and not same_horizon:
         raise DifferentRun(
             [f"schedules are for {saved.horizon_steps:,} steps, not {budget:,}"],
-            f"or keep those schedules with --set horizon_steps={saved.horizon_steps}",
+            f"or keep those schedules with {assignment('horizon_steps', saved.horizon_steps)}",
         )
     if not asked_before and budget < min(saved.steps, steps_taken := folder.steps_saved()):
         raise DifferentRun([f"training has reached step {steps_taken:,}, beyond {budget:,}"])
@@ -229,7 +232,7 @@ def _recipe_notes(request: Request, folder: RunFolder, saved: Config) -> list[st
         if differences := saved.differences(today, keys):
             return [
                 f"The recipe has changed, and {folder.path} keeps its own settings: "
-                f"{'; '.join(differences[:_MOST_NAMED])}. For a run with the new ones, use another --out."
+                f"{'; '.join(differences[:_MOST_NAMED])}. For a run with the new ones, use another {option('out')}."
             ]
     return []
 

@@ -9,6 +9,7 @@ from drl import nets
 from drl.core.errors import UserError
 from drl.core.generators import seeded_globals
 from drl.core.seeds import Stream, generator
+from drl.core.spelling import option
 from drl.envs import Spaces
 from drl.nets.egocentric import SMALLEST_SIDE
 from drl.nets.impala import SpectralConv
@@ -125,7 +126,9 @@ def _initialise(encoder: nets.Encoder, config: DeepConfig) -> None:
 
 def _build_convolutions(config: DeepConfig, spaces: Spaces) -> nets.Encoder:
     if spaces.kind != "image":
-        raise UserError(f"The {config.network} network needs image observations, not {spaces}. Use --network auto.")
+        raise UserError(
+            f"The {config.network} network needs image observations, not {spaces}. Use {option('network', 'auto')}."
+        )
     model, centred, scale = config.model, config.model.centre_filters, spaces.scale * config.features.scale
     if isinstance(config, DQNConfig) and config.is_egocentric:
         if min(spaces.shape[1:]) < SMALLEST_SIDE:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from drl.core.errors import UserError
+from drl.core.spelling import option, spells_flags
 from drl.run.settings import Settings, validate
 from drl.run.versions import FORMAT, require_known_format
 
@@ -87,7 +88,7 @@ def read_recipe(recipe: str, families: Sequence[str] | None, released: bool = Fa
         old = earlier_releases().files.get(path.name) if released and path.parent == RECIPES else None
         paths.append(path)
         files.append(dict(old) if old else _read_recipe_file(path))
-        wanted = _parent(path, files[-1])
+        wanted = _parent(paths, files)
 
     by_name = bool(_variants(recipe, released))
     name = paths[0].name.partition(".")[0] if paths[0].parent == RECIPES else paths[0].name.removesuffix(".toml")
@@ -106,26 +107,30 @@ def read_recipe(recipe: str, families: Sequence[str] | None, released: bool = Fa
 def _read_recipe_file(path: Path) -> Settings:
     if path.is_dir() or path.suffix == ".safetensors":
         kind = "a folder" if path.is_dir() else "a saved policy or state"
+        score, resume = ("drl eval", "drl resume") if spells_flags() else ("drl.evaluate", "drl.resume")
         raise UserError(
-            f"{path} is {kind}, not a recipe. drl eval scores a policy, drl resume RUN continues a run, "
-            "and drl train RUN/config.toml --out OTHER repeats one."
+            f"{path} is {kind}, not a recipe. {score} scores a policy, {resume} continues a run, "
+            f"and its config.toml, as the recipe with another {option('out')}, repeats it."
         )
     return read_toml(path)
 
 
-def _parent(path: Path, file: Settings) -> Any:
-    """A user's file needs to say only what differs from the recipe that is named after its algorithm."""
+def _parent(paths: list[Path], files: list[Settings]) -> Any:
+    """Of the last file. A user's needs to say only what differs from the recipe that is named after its algorithm."""
+    path, file = paths[-1], files[-1]
     if "extends" in file or path.parent == RECIPES:
         return file.get("extends")
     if "format" in file:
         with suppress(UserError):
             validate({key: value for key, value in file.items() if key != "out"})
             return None  # a run's own settings are whole, and take nothing from a recipe that has changed since
-    if "algorithm" not in file and (namesake := _named_after(path)):
+    misleading = [(named, name) for named in paths if (name := _named_after(named))]
+    if misleading and not any("algorithm" in each for each in files):
+        named, namesake = misleading[0]
         line = f'extends = "{namesake}"' if _variants(namesake) else 'extends = "NAME", with a name from drl list'
         raise UserError(
-            f"{path} is named after {namesake}, but does not say what it runs, and so would train plain dqn. "
-            f'Add {line} at its top, or extends = "dqn" if that is what you mean.'
+            f"{named} is named after {namesake}, but does not say what it runs, and so would train plain dqn. "
+            f'Add {line} at the top of {path.name}, or extends = "dqn" if that is what you mean.'
         )
     return file.get("algorithm", "dqn")
 
@@ -133,10 +138,11 @@ def _parent(path: Path, file: Settings) -> Any:
 def _named_after(path: Path) -> str | None:
     """A recipe other than dqn that the file's name mentions."""
     stem = path.name.lower().removesuffix(".toml")
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=^my)", "-", path.stem).lower()
     for name in sorted({*descriptions(), *_WELL_KNOWN} - {"dqn"}, key=lambda name: (-len(name), name)):
         spelling = name.replace("-", "[-_ .]?")
         # Within a longer name, as in dqn-pong.toml, pong is only the game.
-        if stem == name if name == "pong" else re.search(f"(?<![a-z]){spelling}(?![a-z])", stem):
+        if stem == name if name == "pong" else re.search(f"(?<![a-z]){spelling}(?![a-z])", f"{stem}/{words}"):
             return name
     return None
 

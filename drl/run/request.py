@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from drl.core.errors import UserError
+from drl.core.spelling import option
 from drl.envs import EnvFunction, EnvSource, find_env
 from drl.envs.names import import_requested, module_list, module_of
 from drl.envs.substitutes import find_substitute
@@ -32,7 +33,9 @@ class Request:
         typed, written = merge(*changes), merge(*files.built_in, *files.own)
         early = merge(written, typed)
         if (env := early.get("env")) is None:
-            raise UserError(f"The recipe {recipe} names no environment. Add --env, such as --env CartPole-v1.")
+            raise UserError(
+                f"The recipe {recipe} names no environment. Add one, such as {option('env', 'CartPole-v1')}."
+            )
         if "env" not in typed:
             require_permission(env, imports)
         self.source = _find_source(env, early, imports)

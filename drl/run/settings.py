@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from drl.core.errors import UserError
+from drl.core.spelling import option
 from drl.run.config import CONFIGS, Config
 from drl.run.setting_types import Count, Piecewise, Ramp, Section
 
@@ -29,7 +30,7 @@ def from_assignments(assignments: Iterable[str] | Mapping[str, Any]) -> list[Set
 def _split_assignment(assignment: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not key or not equals:
-        raise UserError(f"--set takes section.key=value, not {assignment!r}.")
+        raise UserError(f"{option('set')} takes section.key=value, not {assignment!r}.")
     try:
         # Python's False, left as text, would reach an environment as a true value.
         return key, tomllib.loads(f"value = {text.lower() if text.lower() in ('true', 'false') else text}")["value"]

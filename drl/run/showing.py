@@ -13,6 +13,7 @@ import numpy as np
 from drl.core.errors import UserError
 from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
+from drl.core.spelling import option
 from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.envs.names import import_requested
@@ -91,7 +92,7 @@ def _show_bicycle(folder: RunFolder, policy: Policy, source: EnvSource, plot: st
         raise UserError("The bicycle's pictures need a run's folder, with at least one trial in its log.")
     summary = f"{len(trials):,} trials. The longest lasted {max(trials):,.1f} s."
     if plot is None:
-        return f"{summary} Add --plot FILE.png for the pictures."
+        return f"{summary} Add {option('plot', 'FILE.png')} for the pictures."
     from drl.run.pictures import draw_bicycle
 
     # The tracks were never stored. One seed gives one run, so its first trials are simply ridden again.

@@ -14,6 +14,7 @@ from drl.core.errors import UserError
 from drl.core.formatting import format_number
 from drl.core.mdp import FiniteMDP
 from drl.core.records import Array
+from drl.core.spelling import assignment
 from drl.envs import EnvFunction, find_env
 from drl.envs.names import import_requested
 from drl.problems.layouts import MINE
@@ -82,7 +83,9 @@ def solve(
         raise UserError(f"The method is {' or '.join(METHODS)}, not {method!r}.")
     settings = merge({"env_options": dict(env_options or {})}, *from_assignments(set))
     if list(settings) != ["env_options"] or not isinstance(settings["env_options"], dict):
-        raise UserError("Planning has no settings but the environment's own, such as --set env_options.slip=0.1.")
+        raise UserError(
+            f"Planning has no settings but the environment's own, such as {assignment('env_options.slip', 0.1)}."
+        )
     import_requested(imports)
     source = find_env(env, settings["env_options"])
     gamma = (source.suggested_gamma or 1.0) if gamma is None else gamma

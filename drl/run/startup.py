@@ -11,6 +11,7 @@ from drl.core.formatting import format_number
 from drl.core.generators import load_global_state, seeded_globals
 from drl.core.records import State
 from drl.core.seeds import Stream, generator
+from drl.core.spelling import assignment, option
 from drl.core.streams import forgiving_output
 from drl.envs import EnvSource, Spaces
 from drl.planning import value_iteration
@@ -67,8 +68,8 @@ def start_or_continue(
         if saved and not validate(saved["config"]).eval.scores_like(config.eval):
             record.score = None
         if record.is_finished(config) and not _has_lost_files(folder, display):
-            goal = "--set goal.score=inf" if record.steps < config.steps else f"--steps {2 * record.steps}"
-            further = f"{command_for('resume', folder.path, config)} {goal}"
+            goal = assignment("goal.score", "inf") if record.steps < config.steps else option("steps", 2 * record.steps)
+            further = command_for("resume", folder.path, config, goal)
             display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on: {further}")
             return folder.result(config, record.summary())
 
@@ -119,7 +120,7 @@ def start_or_continue(
 
 
 def _just_started(folder: RunFolder) -> FolderInUse:
-    return FolderInUse(f"Another process has just started a run in {folder.path}. Use another --out.")
+    return FolderInUse(f"Another process has just started a run in {folder.path}. Use another {option('out')}.")
 
 
 def _has_lost_files(folder: RunFolder, display: ProgressDisplay) -> bool:
@@ -144,7 +145,9 @@ def _forget_counters(folder: RunFolder, experiment: Experiment | None, before: d
 def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoints: Checkpoints) -> State | None:
     if not checkpoints.file.exists():
         if folder.has_policy():
-            raise UserError(f"{folder.path} has a policy but no saved state to go on from. Use another --out.")
+            raise UserError(
+                f"{folder.path} has a policy but no saved state to go on from. Use another {option('out')}."
+            )
         return None
     saved = checkpoints.load()
     if saved["record"]["steps"] == 0 and not folder.has_policy():
@@ -153,7 +156,8 @@ def _load_state(config: Config, source: EnvSource, folder: RunFolder, checkpoint
         raise UserError(f"The checkpoint in {folder.path} has other settings: {differences[0]}. Change it back.")
     if not (spaces := Spaces.from_json(saved["spaces"])).matches(source.spaces):
         raise UserError(
-            f"The run in {folder.path} is for {spaces}, but {source.name} now has {source.spaces}. Use another --out."
+            f"The run in {folder.path} is for {spaces}, but {source.name} now has {source.spaces}. "
+            f"Use another {option('out')}."
         )
     return saved
 
@@ -165,7 +169,9 @@ def plan_maze(config: Config, source: EnvSource) -> float | None:
     if maze.cut_off()[maze.start]:
         raise UserError(f"In {source.name} no route leads from the start to an exit. drl solve shows the cells.")
     if config.gamma == 1 and maze.move_cost <= 0 and not config.predicts:
-        raise UserError("With free moves and gamma 1, walking in circles is as good as leaving. Add --gamma 0.99.")
+        raise UserError(
+            f"With free moves and gamma 1, walking in circles is as good as leaving. Add {option('gamma', 0.99)}."
+        )
     may_cycle = config.gamma == 1 and maze.may_pay_for_cycles
     if may_cycle or maze.cells.size <= MOST_CELLS_PLANNED_UNASKED:
         return value_iteration(maze.mdp(), config.gamma).start_value  # refuses a cycle with positive reward
