@@ -75,6 +75,15 @@ def test_every_stop_signal_saves(name, handle):
     assert signal.getsignal(number) == signal.SIG_DFL
 
 
+def test_an_environment_that_raises_keyboard_interrupt_itself_loses_nothing():
+    def close_window():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(troubled(close_window), "sarsa")
+    assert drl.load("run").steps == saved_loop("run")["steps"] == 249
+
+
 @posix
 def test_signals_that_a_program_ignores_or_uses_are_left_to_it(handle):
     heard = []

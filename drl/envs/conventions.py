@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,6 +11,8 @@ import numpy as np
 from drl.core.errors import NumericalError, UserError
 from drl.envs.layers import Env, Unlisted, is_users, layers
 from drl.envs.spaces import MASK_KEY, has_mask_key
+
+_FLAGS = (bool, np.bool_)
 
 
 def conventional(env: Env) -> Env:
@@ -83,9 +85,14 @@ class _Checked(Unlisted):
 
     def step(self, action: Any) -> Any:
         outcome = self.env.step(action)
-        if type(outcome) is tuple and len(outcome) == 5 and type(outcome[4]) is dict:
-            return outcome
-        return self._checked(outcome, 5, "step", "observation, reward, terminated, truncated, info")
+        if not (type(outcome) is tuple and len(outcome) == 5 and type(outcome[4]) is dict):
+            self._checked(outcome, 5, "step", "observation, reward, terminated, truncated, info")
+        if type(outcome[2]) not in _FLAGS or type(outcome[3]) not in _FLAGS:
+            for name, flag in (("terminated", outcome[2]), ("truncated", outcome[3])):
+                # Python takes {"agent": False} and [False] for true, which would end each episode at its first step.
+                if isinstance(flag, Mapping | Sequence) or math.prod(getattr(flag, "shape", ())) != 1:
+                    raise UserError(f"{self._name}.step must give True or False as {name}, not {flag!r:.100}.")
+        return outcome
 
     def _checked(self, outcome: Any, count: int, method: str, fields: str) -> Any:
         if not isinstance(outcome, tuple | list) or len(outcome) != count:

@@ -48,6 +48,9 @@ class GymSource(EnvSource):
         with closing(make(None)) as probe:
             self.name = name or names.function_name(probe, first_traits)
             self._is_one_object = name is None and first.unwrapped is probe.unwrapped
+            for space in ("observation_space", "action_space"):
+                if not hasattr(probe, space):
+                    raise UserError(f"{type(probe.unwrapped).__name__} has no {space}. Set self.{space} in __init__.")
             self.spaces = Spaces(probe.observation_space, probe.action_space)
             self.maze = probe.unwrapped.maze if isinstance(probe.unwrapped, MazeEnv) else None
             self.action_names = _action_names(probe, self.spaces)

@@ -18,6 +18,7 @@ from drl.core.generators import seeded_globals
 from drl.core.records import TimeStep
 from drl.envs import EnvSource, Spaces
 from drl.envs.gym import Env, GymVector
+from drl.envs.layers import layers
 from drl.envs.names import FUNCTION_PREFIX, module_of
 from drl.run.config import ClassicConfig, Config
 from drl.run.policy import Policy
@@ -110,13 +111,10 @@ def _is_users_maker(maker: Any) -> bool:
 
 def _layers(env: Env) -> dict[str, Any]:
     """The environment and its wrappers: the class of each, and its live attributes."""
-    layers = [env]
-    while isinstance(layers[0], gym.Wrapper):
-        layers.insert(0, layers[0].env)
-    layers[1:] = [layer for layer in layers[1:] if not _is_added_for_the_user(layer)]
-    spec = layers[0].spec
-    roots: dict[str, Any] = {"the wrappers and class": list(map(type, layers)), "the options": spec and spec.kwargs}
-    for depth, layer in enumerate(layers):
+    core, *wrappers = reversed(layers(env))
+    kept, spec = [core, *(layer for layer in wrappers if not _is_added_for_the_user(layer))], core.spec
+    roots: dict[str, Any] = {"the wrappers and class": list(map(type, kept)), "the options": spec and spec.kwargs}
+    for depth, layer in enumerate(kept):
         roots[f"wrapper {depth}" if depth else "env"] = Attributes(layer, omitted=("env", "spec", "_cached_spec"))
     return roots
 

@@ -115,7 +115,7 @@ class Training:
                 if self._saved_at == 0:  # what led up to a NaN is suspect, so it replaces no checkpoint
                     self._salvage()
                 raise NumericalError(f"Stopped at step {self._loop.steps:,}: {error}. {self._what_is_kept}") from None
-            except (Exception, SystemExit) as error:
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
                 self._salvage()
                 if isinstance(error, Exception) and machine.is_out_of_memory(error):
                     raise UserError(
