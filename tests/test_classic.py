@@ -221,7 +221,7 @@ def test_split_run(recipe, env, num_envs):
 
 def test_an_env_that_does_not_repeat_is_restarted(capsys):
     for steps in (50, 100):
-        train("sarsa", Unrepeatable, steps=steps, max_episode_steps=80, quiet=False)
+        train("sarsa", Unrepeatable, steps=steps, horizon_steps=50, max_episode_steps=80, quiet=False)
     assert "not deterministic: 1 did not" in capsys.readouterr().err
 
 
@@ -231,7 +231,9 @@ def test_a_run_on_a_maze_file_never_needs_the_file_again():
     assert (run.path, run.score) == (Path("checkpoints/q-learning-my-maze-0"), -6)
     Path("my maze.txt").write_text("s..\n...\ng..")
     with pytest.raises(drl.UserError, match="different run: its maze is laid out differently"):
-        train("q-learning", "my maze.txt", out=None, steps=2000)
+        train("q-learning", "my maze.txt", out=run.path, steps=2000)
+    edited = train("q-learning", "my maze.txt", out=None, steps=2000)
+    assert (edited.path != run.path, edited.score) == (True, -2)
     Path("my maze.txt").unlink()
     assert drl.resume(run, steps=3000, quiet=True).score == drl.evaluate(run).mean == -6
     assert json.loads((run.path / "summary.json").read_text())["env"] == "my maze.txt"

@@ -53,7 +53,7 @@ def test_the_scripts_train_and_evaluate_and_the_advice_works(run):
     expected = drl.evaluate(folder, episodes=3, seed=1)
     assert json.loads(out) == {
         "mean": expected.mean, "std": expected.std, "returns": expected.returns, "lengths": expected.lengths,
-        "capped": 0, "env": "CartPole-v1", "protocol": None,
+        "capped": 0, "env": "CartPole-v1", "protocol": None, "variant": "", "skipped_steps": 0,
     }  # fmt: skip
 
 
