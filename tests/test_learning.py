@@ -195,10 +195,12 @@ def test_a_batch_of_one_stays_finite():
 
 def test_a_policy_explains_what_it_cannot_take():
     policy = drl.load(train())
+    assert policy.value(torch.ones(4, requires_grad=True)) == policy.value(np.ones(4))
     for call, message in [
         (lambda: policy.act(np.zeros((2, 4))), r"shape \(4,\)"),
         (lambda: policy.act(np.zeros(4), mask=[0, 0]), "allows no action"),
         (lambda: policy.act(np.zeros(4), mask=[1]), r"mask of shape \(2,\)"),
+        (lambda: policy.act(np.zeros(4), mask=[[1, 0], [1]]), "one flat list of 2"),
         (lambda: drl.evaluate(policy, "Acrobot-v1"), "The policy is for"),
         (lambda: drl.evaluate(policy, episodes=0), "episodes"),
     ]:

@@ -14,6 +14,7 @@ from support import ROOT, contents
 
 import drl
 from drl import cli
+from drl.core.files import write_atomically
 from drl.core.formatting import format_number
 from drl.run.progress import ProgressDisplay
 
@@ -117,3 +118,10 @@ def test_a_full_disk_leaves_the_whole_of_the_earlier_report():
     with pytest.raises(drl.UserError, match="Cannot write the report"), full_disk(10_000):
         drl.report(STORED / "prediction", "report")
     assert contents("report") == before
+
+
+def test_a_file_is_written_through_a_link():
+    Path("real.txt").write_text("old")
+    Path("link.txt").symlink_to("real.txt")
+    write_atomically(Path("link.txt"), b"new")
+    assert (Path("link.txt").is_symlink(), Path("real.txt").read_text()) == (True, "new")

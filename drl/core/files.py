@@ -15,6 +15,7 @@ _RETRY_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 @contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
     """Gives a path to write to for each of `paths`. None is replaced until all the new files are on the disk."""
+    paths = tuple(path.resolve() for path in paths)  # a link stays, and its file is replaced
     partials = [path.with_name(path.name + PARTIAL_SUFFIX) for path in paths]
     try:
         yield partials

@@ -111,7 +111,12 @@ class Spaces:
         """An action mask as booleans. `None` allows every action."""
         if mask is None:
             return np.ones(self.num_actions, bool)
-        given = np.asarray(mask)
+        try:
+            given = np.asarray(mask)
+        except ValueError as error:
+            raise UserError(
+                f"An action mask is one flat list of {self.num_actions} flags, not {mask!r:.100}."
+            ) from error
         legal = given.astype(bool)
         if legal.shape != (self.num_actions,):
             raise UserError(

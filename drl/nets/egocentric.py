@@ -65,7 +65,7 @@ class Focus(nn.Module):
 
 
 class EgocentricEncoder(Encoder):
-    """Four convolutions over [frames, height, width], with a fifth of the arithmetic of the 2015 paper's three.
+    """Four convolutions over [frames, height, width], with a third of the arithmetic of the 2015 paper's three.
 
     The first takes 4×4 patches that do not overlap. The features are the last one's map, the maximum of each of its
     channels, and a window of the third one's finer map round the player.

@@ -123,6 +123,8 @@ class Policy:
         return None if mask is None else self.spaces.read_mask(mask)[None]
 
     def _batch_of_one(self, observation: Any) -> Array:
+        if isinstance(observation, torch.Tensor):  # it may be on a GPU, or need gradients
+            observation = observation.numpy(force=True)
         batch = self.spaces.encode(observation)[None].copy()
         if not all_finite(batch):
             raise UserError("The observation has a NaN or an infinity in it.")
