@@ -30,7 +30,7 @@ class DQN:
 
     `advantage_weight` lowers each target by that share of its action's gap to the best, which widens the gaps
     (Bellemare et al., 2016). With `act_with_target` the target network chooses the actions, and is the `actor`.
-    An egocentric encoder's guesses of the previous action add to the loss, times `inverse_weight`.
+    An egocentric encoder's guesses of the previous action add to the loss, times `inverse_weight` and the mean error.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class DQN:
         double: bool = False,
         munchausen: Munchausen | None = None,
         advantage_weight: float = 0.0,
-        inverse_weight: float = 0.5,
+        inverse_weight: float = 1.2,
         target_mix: float = 1.0,
         act_with_target: bool = False,
         max_gradient_norm: float = math.inf,
@@ -126,7 +126,9 @@ class DQN:
             total = losses = self._head.losses(outputs, target, at, self._loss)
             if self.focus:
                 assert previous_actions is not None, "an egocentric encoder learns from previous_actions"
-                total = losses + self._inverse_weight * self.focus.take_losses(previous_actions[rows])
+                # At a fixed weight, guessing would crowd out the values in games whose errors are small.
+                mean_error = self._head.errors(outputs.detach(), target, losses.detach()).mean()
+                total = losses + self._inverse_weight * mean_error * self.focus.take_losses(previous_actions[rows])
             shares = self._even_weights if weights is None else self._even_weights * weights[rows]
             gradients = self.optimizer.gradients(total, shares)
             outputs, losses = outputs.detach(), losses.detach()

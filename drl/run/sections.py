@@ -78,7 +78,7 @@ class DQN(_EpsilonGreedy):
     act_with_target: bool = False
     advantage_weight: Annotated[Probability, Field(lt=1)] = 0.0
     egocentric: bool = False
-    inverse_weight: Level = 0.5
+    inverse_weight: Level = 1.2
     head_gain: Annotated[Level, Field(ge=0.001, le=1000)] = 1.0
     loss: Annotated[str, built_in_or_own("huber", "squared")] = "huber"
     head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
