@@ -60,9 +60,9 @@ def test_values_are_in_the_environments_units(recipe, factor):
     assert drl.load(run).value(0) == pytest.approx(10 * factor, rel=0.05)
 
 
-def observe(scaling, *rewards):
+def observe(scaling, *rewards, trained=True):
     for reward in rewards:
-        scaling.observe(slice(0, 1), np.array([reward]), np.array([False]), np.array([False]))
+        scaling.observe(slice(0, 1), np.array([reward]), np.array([False]), np.array([False]), trained)
 
 
 def test_a_larger_reward_raises_the_unit_and_keeps_the_values():
@@ -88,6 +88,14 @@ def test_atoms_follow_the_returns_and_keep_the_values():
     assert returns[0] < -30
     assert returns[-1] > 25
     assert network(torch.zeros(1, 1)).item() == pytest.approx(7, abs=0.1)
+
+
+def test_an_untrained_network_keeps_its_initial_weights():
+    network = nets.QNetwork(nets.Flatten([3]), 2, returns=nets.CategoricalHead(movable=True), has_unit=True)
+    scaling, before = RewardScaling([network], ReturnRange(1, gamma=0.9)), network.head.weight.clone()
+    observe(scaling, 1, 1, 1, 50, trained=False)
+    assert network.returns.support[-1] * network.unit > 50
+    assert torch.equal(network.head.weight, before)
 
 
 def test_the_warm_up_is_uniformly_random_and_exploration_outlasts_it():

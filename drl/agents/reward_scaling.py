@@ -10,20 +10,19 @@ _LARGEST_REWARD_UNITS = 100
 # The unit and the atoms move rarely and far, so that the network learns in fixed terms nearly all the time.
 _UNIT_GROWTH = 2
 _RANGE_GROWTH = 1.5
-_RANGE_MARGIN = 0.05
 
 
 class ReturnRange:
-    """Where a categorical head's atoms belong: round the worst and the best discounted sums of rewards so far.
+    """How far from 0 a categorical head's atoms must reach, to cover the discounted sums of rewards so far.
 
-    A sum ends at a terminal state and goes on across a time limit, as a return does. `ends` is in the
-    environment's units, and is None until there has been a reward.
+    A sum ends at a terminal state and goes on across a time limit, as a return does. `reach` is in the
+    environment's units. It is the same on both sides, so that an untrained network's values are near 0.
     """
 
     def __init__(self, num_envs: int, gamma: float) -> None:
-        self.ends: list[float] | None = None
+        self.reach = 0.0
         self._gamma = gamma
-        self._lowest = self._highest = 0.0
+        # The worst and the best sum that ends at each environment's latest step.
         self._losses, self._gains = [0.0] * num_envs, [0.0] * num_envs
 
     def observe(self, envs: slice, rewards: list[float], terminal: Array, first: Array) -> None:
@@ -32,20 +31,15 @@ class ReturnRange:
             if not opens:  # the row that opens an episode is no step
                 loss = min(0.0, self._gamma * self._losses[env] + reward)
                 gain = max(0.0, self._gamma * self._gains[env] + reward)
-                self._lowest, self._highest = min(self._lowest, loss), max(self._highest, gain)
+                if (size := max(gain, -loss)) > self.reach:
+                    self.reach = _RANGE_GROWTH * size
                 self._losses[env], self._gains[env] = (0.0, 0.0) if ended else (loss, gain)
 
-        lowest, highest, (low, high) = self._lowest, self._highest, self.ends or (0, 0)
-        if lowest < low or highest > high:
-            margin = _RANGE_MARGIN * (highest - lowest)
-            self.ends = [_RANGE_GROWTH * lowest - margin, _RANGE_GROWTH * highest + margin]
-
     def state_dict(self) -> State:
-        return {"ends": self.ends, "seen": [self._lowest, self._highest], "losses": self._losses, "gains": self._gains}
+        return {"reach": self.reach, "losses": self._losses, "gains": self._gains}
 
     def load_state_dict(self, state: State) -> None:
-        self.ends, (self._lowest, self._highest) = state["ends"], state["seen"]
-        self._losses, self._gains = list(state["losses"]), list(state["gains"])
+        self.reach, self._losses, self._gains = state["reach"], list(state["losses"]), list(state["gains"])
 
 
 class RewardScaling:
@@ -60,8 +54,13 @@ class RewardScaling:
         self._unit = self._total = self._largest = 0.0
         self._count = 0
 
-    def observe(self, envs: slice, rewards: Array, terminal: Array, first: Array) -> None:
-        """Sees one step of those environments, before anything is learned from it."""
+    def observe(self, envs: slice, rewards: Array, terminal: Array, first: Array, trained: bool = True) -> None:
+        """Sees one step of those environments, before anything is learned from it.
+
+        A network's values are kept only once it is `trained` on some rewards. Until then its random initial weights
+        are worth more, and moving the atoms again and again would blur them into a few copies.
+        """
+        keep_values = trained and self._unit > 0
         listed = rewards.tolist()  # plain Python is quicker than NumPy on so few
         if sizes := [abs(reward) for reward in listed if reward]:
             self._total += sum(sizes)
@@ -69,15 +68,15 @@ class RewardScaling:
             self._largest = max(self._largest, *sizes)
             typical = max(self._total / self._count, self._largest / _LARGEST_REWARD_UNITS)
             if typical > _UNIT_GROWTH * self._unit:
-                for network in self._networks:  # before the first reward, values mean nothing and are not worth keeping
-                    network.change_unit(typical, keep_values=self._unit > 0)
+                for network in self._networks:
+                    network.change_unit(typical, keep_values)
                 self._unit = typical
         if self._range:
-            before = self._range.ends
+            before = self._range.reach
             self._range.observe(envs, listed, terminal, first)
-            if (ends := self._range.ends) and ends != before:
+            if self._range.reach > before:
                 for network in self._networks:
-                    network.move_atoms(ends[0] / self._unit, ends[1] / self._unit, keep_values=before is not None)
+                    network.move_atoms(self._range.reach / self._unit, keep_values)
 
     def state_dict(self) -> State:
         sizes = {"unit": self._unit, "total": self._total, "largest": self._largest, "count": self._count}

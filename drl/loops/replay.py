@@ -91,7 +91,7 @@ class ReplayLoop:
 
         rewards, terminal = self.replay.add(step, actor.stack.newest)
         if self.agent.scaling:
-            self.agent.scaling.observe(actor.members, rewards, terminal, step.first)
+            self.agent.scaling.observe(actor.members, rewards, terminal, step.first, trained=self.updates > 0)
         return ended_episodes(step, steps_before)
 
     @property

@@ -90,11 +90,11 @@ class QNetwork(nn.Module):
                 parameter.mul_(factor)
 
     @torch.no_grad()
-    def move_atoms(self, lowest: float, highest: float, keep_values: bool) -> None:
-        """With `keep_values`, each atom takes the logit that a return of its size had, by interpolation."""
+    def move_atoms(self, reach: float, keep_values: bool) -> None:
+        """Spreads them over ±`reach`. With `keep_values`, each takes the logit that a return of its size had."""
         assert isinstance(self.returns, CategoricalHead)
         support = self.returns.support
-        moved = torch.linspace(lowest, highest, len(support), dtype=support.dtype, device=support.device)
+        moved = torch.linspace(-reach, reach, len(support), dtype=support.dtype, device=support.device)
         if keep_values:
             shares = atom_shares(moved, support)
             for parameter in self.head.parameters():
