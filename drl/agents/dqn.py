@@ -60,6 +60,7 @@ class DQN:
         self._even_weights = torch.full((batch_size,), 1 / batch_size, dtype=torch.float32, device=self.device)
         self._double, self._munchausen = double, munchausen
         self._noise, self._target_noise = Noise(network), Noise(self.target.network)
+        self.is_noisy = self._noise.size > 0
         self.actor = self.target.network if act_with_target else network
         self._acting = (self.target.modes, self._target_noise) if act_with_target else (self._modes, self._noise)
         self._advantage_weight, self._inverse_weight = advantage_weight, inverse_weight
@@ -68,11 +69,11 @@ class DQN:
         self._metrics = Metrics(("q", "loss", "gradient_norm"), self.device)
 
     def draw_for_acting(self, rng: np.random.Generator) -> list[Array]:
-        return [self._noise.draw(1, rng)] if self._noise.size else []
+        return [self._noise.draw(1, rng)] if self.is_noisy else []
 
     def draw_for_update(self, samples: int, rng: np.random.Generator) -> dict[str, Array]:
         drawn = {}
-        if self._noise.size:  # for each gradient step, then for choosing and for valuing the next actions
+        if self.is_noisy:  # for each gradient step, then for choosing and for valuing the next actions
             drawn["noise"] = self._noise.draw(samples // self.batch_size + 2, rng)
         if isinstance(self._head, ImplicitHead):  # for the network, then for its target
             drawn["fractions"] = self._head.draw_fractions((2, samples), rng)
@@ -83,7 +84,7 @@ class DQN:
         """The best legal action for each observation."""
         modes, noisy_layers = self._acting
         with modes.acting(), noisy_layers.applied(noise):
-            return self.actor(observations, mask).argmax(1)
+            return masked(self._head.values(self.actor.outputs(observations)), mask).argmax(1)
 
     def update(
         self,

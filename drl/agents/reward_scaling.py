@@ -51,7 +51,7 @@ class RewardScaling:
 
     def __init__(self, networks: Sequence[QNetwork], return_range: ReturnRange | None = None) -> None:
         self._networks, self._range = networks, return_range
-        self._unit = self._total = self._largest = 0.0
+        self._unit = self._total = 0.0
         self._count = 0
 
     def observe(self, envs: slice, rewards: Array, terminal: Array, first: Array, trained: bool = True) -> None:
@@ -62,12 +62,17 @@ class RewardScaling:
         """
         keep_values = trained and self._unit > 0
         listed = rewards.tolist()  # plain Python is quicker than NumPy on so few
-        if sizes := [abs(reward) for reward in listed if reward]:
-            self._total += sum(sizes)
-            self._count += len(sizes)
-            self._largest = max(self._largest, *sizes)
-            typical = max(self._total / self._count, self._largest / _LARGEST_REWARD_UNITS)
-            if typical > _UNIT_GROWTH * self._unit:
+        grown = _UNIT_GROWTH * self._unit
+        largest = 0.0
+        for reward in listed:
+            if reward:
+                self._total += (size := abs(reward))
+                self._count += 1
+                if size > largest:
+                    largest = size
+        if largest > grown:  # nothing smaller can raise the unit
+            typical = max(self._total / self._count, largest / _LARGEST_REWARD_UNITS)
+            if typical > grown:
                 for network in self._networks:
                     network.change_unit(typical, keep_values)
                 self._unit = typical
@@ -79,11 +84,10 @@ class RewardScaling:
                     network.move_atoms(self._range.reach / self._unit, keep_values)
 
     def state_dict(self) -> State:
-        sizes = {"unit": self._unit, "total": self._total, "largest": self._largest, "count": self._count}
+        sizes = {"unit": self._unit, "total": self._total, "count": self._count}
         return sizes | ({"range": self._range.state_dict()} if self._range else {})
 
     def load_state_dict(self, state: State) -> None:
-        self._unit, self._total = state["unit"], state["total"]
-        self._largest, self._count = state["largest"], state["count"]
+        self._unit, self._total, self._count = state["unit"], state["total"], state["count"]
         if self._range:
             self._range.load_state_dict(state["range"])

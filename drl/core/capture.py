@@ -138,6 +138,7 @@ class _Taped(_Eager):
         self._buffers = [argument.numpy() for argument in self._arguments]
         self._tape: Tape | None = None
         self._recordings_left = 2
+        self._replayed_output: Array | None = None
 
     def stage(self, arrays: Sequence[Argument]) -> None:
         _fill(self._buffers, arrays)
@@ -152,6 +153,13 @@ class _Taped(_Eager):
             self._tape.replay()
         else:
             self._output = self._function(*self._arguments)
+
+    def result(self) -> Array:
+        if self._recordings_left or not self._tape or self._output is None:
+            return super().result()
+        if self._replayed_output is None:  # every replay writes to this same memory
+            self._replayed_output = self._output.numpy(force=True)
+        return self._replayed_output.copy()
 
 
 class _CudaGraph:

@@ -70,9 +70,12 @@ def load_global_state(state: State, device: torch.device = _CPU) -> None:
 @contextmanager
 def seeded_globals(rng: np.random.Generator, device: torch.device = _CPU) -> Iterator[None]:
     """Seeds them from `rng`, and gives the caller's own states back afterwards."""
-    before = global_state(device)
+    python = random.getstate()
+    others = [(source, source.get_state()) for source in _global_generators(device).values() if source is not random]
     seed_globals(rng, device)
     try:
         yield
     finally:
-        load_global_state(before, device)
+        random.setstate(python)
+        for source, state in others:
+            source.set_state(state)

@@ -70,9 +70,11 @@ class ReplayLoop:
 
     def _take_turn(self, actor: Actor) -> list[Episode]:
         group, steps_before = actor.group, self.steps
-        self._turn_began = steps_before, self._turns, self._rng.bit_generator.state, self.replay.rng.bit_generator.state
         self.steps += group.steps_under_way
         self._turns += 1
+        # For `abandon_turn`. Reading a generator's state is slow, and many turns draw nothing before the step.
+        generators = (self._rng, self.replay.rng) if self.agent.is_noisy or self.updates < self._updates_due else ()
+        self._turn_began = steps_before, [(rng, rng.bit_generator.state) for rng in generators]
         bursts = self._draw_bursts()
         burst = next(bursts, None)  # drawn while the emulators are still running
         acting_noise = self.agent.draw_for_acting(self._rng)
@@ -99,13 +101,20 @@ class ReplayLoop:
         """The warm-up is uniformly random, since an untrained network would repeat a few actions."""
         return 1.0 if self.steps < self._warmup_steps else self.epsilon(self.steps)
 
+    @property
+    def _updates_due(self) -> int:
+        return int((self.steps - self._warmup_steps) / self._update_every_steps)
+
     def abandon_turn(self) -> list[Episode]:
-        self.steps, self._turns, self._rng.bit_generator.state, self.replay.rng.bit_generator.state = self._turn_began
+        self.steps, generators = self._turn_began
+        self._turns -= 1
+        for rng, state in generators:
+            rng.bit_generator.state = state
         return []
 
     def _draw_bursts(self) -> Iterator[Array]:
         """The updates that the step count calls for. No burst reaches across a sync of the target."""
-        due = int((self.steps - self._warmup_steps) / self._update_every_steps)
+        due = self._updates_due
         while self.updates < due and self.replay.ready:
             until_sync = self._target_sync_updates - self.updates % self._target_sync_updates
             length = min(due - self.updates, until_sync, self._longest_burst)

@@ -52,9 +52,11 @@ class Replay:
         self._gamma, self._clip_rewards = gamma, clip_rewards
         self.rng = rng or np.random.default_rng()
         self._ahead = np.arange(1, n_step + 1)[:, None] * num_envs
+        self._next_age = np.minimum(np.arange(1, stack + 2), stack).astype(np.int16)
         self._behind = np.arange(stack - 1, -1, -1)
 
         self._frames = empty_frames((self.capacity, *frame_shape), dtype, device)
+        self._host_frames = self._frames.numpy() if self._frames.is_cpu else None
         self._stack_shape = (-1, stack * frame_shape[0], *frame_shape[1:])
         self._words = as_words(self._frames)
         self._columns = _columns(self.capacity, num_actions)
@@ -90,8 +92,8 @@ class Replay:
             raise ValueError(f"each of the {self._num_envs} environments must add one row before any adds two")
         rows, columns = slice(start, start + count), self._columns
         previous = (start - self._num_envs) % self.capacity
-        if self._frames.is_cpu:  # NumPy's copy uses one thread, and leaves the other cores to the emulators
-            self._frames.numpy()[rows] = step.observation
+        if self._host_frames is not None:  # NumPy's copy uses one thread, and leaves the other cores to the emulators
+            self._host_frames[rows] = step.observation
         else:
             self._frames[rows] = torch.from_numpy(step.observation) if frames is None else frames
         columns["mask"][rows] = step.mask
@@ -99,8 +101,8 @@ class Replay:
         columns["reward"][rows] = step.reward.clip(-1, 1) if self._clip_rewards else step.reward
         columns["terminal"][rows] = step.terminated | step.life_lost
         if self.written >= self._num_envs:  # the very first rows have nothing before them, and keep age 0
-            ages = np.minimum(columns["age"][previous : previous + count] + 1, self._stack)
-            columns["age"][rows] = ages * ~step.first
+            columns["age"][rows] = self._next_age.take(columns["age"][previous : previous + count])
+            columns["age"][rows][step.first] = 0
         self.written += count
         return columns["reward"][rows], columns["terminal"][rows]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -59,11 +59,8 @@ class MLP(Encoder):
 
     def forward(self, observations: Tensor) -> Tensor:
         features = self.inputs(observations)
-        norms = iter(self.norms)
-        for layer in self.layers:
-            features = layer(features)
-            if self.norms:
-                features = next(norms)(features)
+        for layer, norm in zip_longest(self.layers, self.norms):
+            features = layer(features) if norm is None else norm(layer(features))
             features = features.tanh_() if self.tanh else features.relu_()
         return features
 

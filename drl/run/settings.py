@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, TypeAlias
 
+import tomli_w
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -75,7 +76,7 @@ def validate(settings: Settings) -> Config:
         # As they will come back from a file, so that a run equals itself: a tuple returns as a list.
         options = json.loads(json.dumps(settings.get("env_options", {})))
         config = family.model_validate(settings | {"env_options": options})
-        config.to_toml()
+        tomli_w.dumps(config.env_options)  # the one section that may hold what TOML cannot
     except ValidationError as error:
         # A misspelt key also leaves the right one missing. The spelling is the cause, so it goes first.
         first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
