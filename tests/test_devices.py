@@ -114,4 +114,4 @@ def test_a_replay_that_does_not_fit_on_the_gpu_is_announced(wanted, said, monkey
     monkeypatch.setattr(dqn_assembly, "_note_on_placement", lambda config, replay, _: note(config, replay, gpu))
     train(steps=1, quiet=False, set={"replay.capacity": 10_000, "machine.replay": wanted})
     output = capsys.readouterr().err
-    assert ("do not fit on the GPU" in output, "replay.capacity=3000 would fit" in output) == (said, said)
+    assert ("do not fit on the GPU" in output, "capacity=3000'] would fit" in output) == (said, said)
