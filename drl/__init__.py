@@ -10,15 +10,15 @@ from drl.core.errors import UserError
 if TYPE_CHECKING:
     from drl.api import evaluate, load, resume, train
     from drl.envs import make_env
-    from drl.results.exporting import export
-    from drl.results.reporting import Report, report
-    from drl.results.sweeping import Sweep, sweep
-    from drl.results.watching import watch
-    from drl.run.evaluation import Evaluation
-    from drl.run.folder import Run
-    from drl.run.policy import Policy
-    from drl.run.showing import show
-    from drl.run.solving import solve
+    from drl.policies.evaluation import Evaluation
+    from drl.policies.exporting import export
+    from drl.policies.policy import Policy
+    from drl.policies.watching import watch
+    from drl.reports.reporting import Report, report
+    from drl.storage.folder import Run
+    from drl.sweeps.sweeping import Sweep, sweep
+    from drl.teaching.showing import show
+    from drl.teaching.solving import solve
 
 __all__ = [
     "Evaluation",
@@ -41,18 +41,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Evaluation": "run.evaluation",
-    "Policy": "run.policy",
-    "Report": "results.reporting",
-    "Run": "run.folder",
-    "Sweep": "results.sweeping",
-    "export": "results.exporting",
+    "Evaluation": "policies.evaluation",
+    "Policy": "policies.policy",
+    "Report": "reports.reporting",
+    "Run": "storage.folder",
+    "Sweep": "sweeps.sweeping",
+    "export": "policies.exporting",
     "make_env": "envs",
-    "report": "results.reporting",
-    "show": "run.showing",
-    "solve": "run.solving",
-    "sweep": "results.sweeping",
-    "watch": "results.watching",
+    "report": "reports.reporting",
+    "show": "teaching.showing",
+    "solve": "teaching.solving",
+    "sweep": "sweeps.sweeping",
+    "watch": "policies.watching",
 }
 
 # PyTorch's idle threads spin for milliseconds by default, on the very cores that the emulators are about to need.

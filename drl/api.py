@@ -5,28 +5,29 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
+from drl.algorithms.registry import validate
+from drl.config.overrides import Settings, from_assignments, merge, read_count
+from drl.config.plugins import adopt_parts, parts_of
+from drl.config.schema import dotted
 from drl.core.errors import UserError
-from drl.core.streams import forgiving_output
 from drl.envs import EnvFunction
 from drl.envs.names import import_requested
-from drl.run import machine
-from drl.run.config import dotted
-from drl.run.evaluation import Evaluation, Evaluator
-from drl.run.folder import FolderInUse, Run, RunFolder
-from drl.run.matching import Placement, place
-from drl.run.policy import Policy
-from drl.run.probing import Experiment
-from drl.run.progress import ProgressDisplay
-from drl.run.request import Request, saved_source
-from drl.run.resuming import require_same_task, resumed_origin
-from drl.run.sections import Eval
-from drl.run.settings import Settings, from_assignments, merge, read_count, validate
-from drl.run.startup import start_or_continue
-from drl.run.user_parts import adopt_parts, parts_of
+from drl.experiments.matching import Placement, place
+from drl.experiments.probing import Experiment
+from drl.experiments.request import RecipeName, Request
+from drl.experiments.resuming import require_same_task, resumed_origin
+from drl.policies.evaluation import Evaluation, Evaluator, evaluation_settings
+from drl.policies.policy import Policy
+from drl.policies.sources import saved_source
+from drl.runtime import machine
+from drl.runtime.streams import forgiving_output
+from drl.storage.folder import FolderInUse, Run, RunFolder
+from drl.training.progress import ProgressDisplay
+from drl.training.startup import start_or_continue
 
 
 def train(
-    recipe: str | os.PathLike[str],
+    recipe: RecipeName,
     env: str | os.PathLike[str] | EnvFunction | None = None,
     *,
     set: Iterable[str] | Mapping[str, Any] = (),
@@ -34,7 +35,9 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Trains a recipe, given by name or as a TOML file, or continues the run that this same call began.
+    """Trains a recipe, or continues the run that this same call began.
+
+    `recipe` is a name, a TOML file, or an algorithm of your own: its class, or "module:Name".
 
     Keywords are top-level settings (`steps`, `seed`, `gamma`, `num_envs`, `network`, `device`, `out`) or whole
     sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.
@@ -66,6 +69,7 @@ def resume(
     **settings: Any,
 ) -> Run:
     """Continues a run exactly. `steps` is its new total. `env` is needed if the run had a function there."""
+    import_requested(imports)
     folder = RunFolder(run)
     if not folder.config.is_file() or (saved := folder.saved_config()) is None:
         raise UserError(f"There is no run in {folder.path}. Give the folder that holds its config.toml.")
@@ -84,8 +88,7 @@ def resume(
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:
     """A run folder's latest policy, or the one in a .safetensors file. It runs no code but that of `imports`."""
-    import_requested(imports)
-    return Policy.load(path, device)
+    return Policy.load(path, device, imports)
 
 
 def evaluate(
@@ -111,11 +114,6 @@ def evaluate(
         return evaluator.evaluate(
             policy, settings.episodes, seed, settings.epsilon, settings.sample, progress=display.show_evaluation
         )
-
-
-def evaluation_settings(policy: Policy, **changes: Any) -> Eval:
-    """The policy's own, but for the changes that are not None."""
-    return validate(merge(policy.config.model_dump(), {"eval": merge(*_changes((), changes))})).eval
 
 
 def _changes(assignments: Iterable[str] | Mapping[str, Any], keywords: Settings) -> list[Settings]:

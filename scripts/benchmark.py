@@ -55,7 +55,7 @@ def apart(measures: Mapping[str, Callable[[], str]]) -> dict[str, Callable[[], s
 def describe_machine(device: str) -> str:
     import torch
 
-    from drl.run import machine
+    from drl.runtime import machine
 
     if not machine.has_device(device):
         sys.exit("PyTorch finds no CUDA GPU here.")

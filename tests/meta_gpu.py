@@ -11,8 +11,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from drl.core import capture
-from drl.run import dqn_assembly, machine
+from drl.algorithms import devices, replay
+from drl.runtime import capture
 
 META = torch.device("meta")
 
@@ -92,6 +92,6 @@ class MetaGpu(TorchDispatchMode):
         monkeypatch.setattr(
             torch, "autocast", lambda kind, *a, **k: nullcontext() if kind == "meta" else autocast(kind, *a, **k)
         )
-        choose, host = machine.choose_device, torch.device("cpu")
-        monkeypatch.setattr(machine, "choose_device", lambda name, of: META if name == "auto" else choose(name, of))
-        monkeypatch.setattr(dqn_assembly, "place_replay", lambda _, gpu, wanted: host if wanted == "host" else gpu)
+        choose, host = devices.choose_device, torch.device("cpu")
+        monkeypatch.setattr(devices, "choose_device", lambda name, of: META if name == "auto" else choose(name, of))
+        monkeypatch.setattr(replay, "place_replay", lambda _, gpu, wanted: host if wanted == "host" else gpu)

@@ -10,11 +10,11 @@ import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 import drl
+from drl.config.schema import dotted
 from drl.core.records import Block
-from drl.run.checkpoint import Checkpoints
-from drl.run.config import dotted
-from drl.run.events import read_curve
-from drl.run.idle_settings import IdleSettings
+from drl.experiments.idle_settings import IdleSettings
+from drl.storage.checkpoint import Checkpoints
+from drl.storage.events import read_curve
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,7 +10,8 @@ from support import curve, python, saved_loop, train
 from toy_envs import FakeAle
 
 import drl
-from drl.envs import AtariEnv, AtariVector, atari, find_env
+from drl.envs import AtariEnv, AtariVector, find_env
+from drl.envs.ale import atari
 from drl.envs.vector import NO_SEED
 from drl.memory import FrameStack
 

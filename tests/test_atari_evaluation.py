@@ -8,9 +8,10 @@ from support import train
 from toy_envs import FakeAle
 
 import drl
-from drl.envs import atari, find_env
-from drl.run.evaluation import Evaluator
-from drl.run.waiting import WaitDetector
+from drl.envs import find_env
+from drl.envs.ale import atari
+from drl.policies.evaluation import Evaluator
+from drl.policies.waiting import WaitDetector
 
 
 def never_firing():

@@ -10,8 +10,9 @@ from test_conventions import train as train_any
 from toy_envs import FakeAle
 
 import drl
-from drl.envs import AtariVector, atari, find_env
-from drl.run.request import Request
+from drl.envs import AtariVector, find_env
+from drl.envs.ale import atari
+from drl.experiments.request import Request
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 from toy_envs import Corridor
 
 import drl
-from drl.core.capture import Capturer
-from drl.core.tape import Tape
 from drl.loops import replay as replay_loop
+from drl.runtime.capture import Capturer
+from drl.runtime.tape import Tape
 
 CPU = torch.device("cpu")
 

@@ -7,13 +7,13 @@ import torch
 from toy_envs import FakeAle
 
 from drl import cli
-from drl.core import capture
-from drl.envs import atari
+from drl import diagnostics as check
+from drl.diagnostics import Bench, correctness, speed
+from drl.diagnostics.bench import CheckFailed
+from drl.envs.ale import atari
 from drl.memory import Replay
 from drl.nets import layers, optimizers
-from drl.results import check
-from drl.results.check import Bench, correctness, speed
-from drl.results.check.bench import CheckFailed
+from drl.runtime import capture
 
 TINY = {"network": "cnn", "model.channels": [2, 2, 2], "model.hidden": [8], "dqn.batch_size": 2, "num_envs": 2}
 

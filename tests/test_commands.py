@@ -16,8 +16,8 @@ from toy_envs import FakeAle
 
 import drl
 from drl import cli
-from drl.run import machine
-from drl.run.progress import ProgressDisplay
+from drl.runtime import machine
+from drl.training.progress import ProgressDisplay
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_quick_commands_do_not_import_torch(line):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(terminal, capsys, monkeypatch):
-    monkeypatch.setattr("drl.run.progress._LINE_SECONDS", 0)
+    monkeypatch.setattr("drl.training.progress._LINE_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     display = ProgressDisplay()
@@ -152,7 +152,7 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(terminal, cap
 def test_threads_respect_cpu_affinity(monkeypatch):
     threads = []
     monkeypatch.setattr(
-        "drl.envs.atari.AtariVectorEnv", lambda *a, **k: threads.append(k["num_threads"]) or FakeAle(*a, **k)
+        "drl.envs.ale.atari.AtariVectorEnv", lambda *a, **k: threads.append(k["num_threads"]) or FakeAle(*a, **k)
     )
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(allowed)})

@@ -13,8 +13,8 @@ from support import train as train_deep
 
 import drl
 from drl.envs import Spaces, find_env
-from drl.results.deployed import Deployed
-from drl.run.filming import _rgb_bytes
+from drl.policies.deployed import Deployed
+from drl.policies.recording import _rgb_bytes
 
 RECIPES = ["dqn", "ppo", "sarsa"]
 

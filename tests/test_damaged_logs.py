@@ -10,7 +10,7 @@ import pytest
 from support import ROOT
 
 import drl
-from drl.run.events import EventLog, read_curve
+from drl.storage.events import EventLog, read_curve
 
 POINTS = [(10, 10.0), (20, -3.5), (30, 0.0)]
 
@@ -18,7 +18,7 @@ POINTS = [(10, 10.0), (20, -3.5), (30, 0.0)]
 @pytest.fixture
 def log():
     """The file, and its size after each point. Its clock is fixed, so that its checksums are too."""
-    with patch("drl.run.events.time", **{"time.return_value": 1e9}), closing(EventLog(Path(), 0)) as events:
+    with patch("drl.storage.events.time", **{"time.return_value": 1e9}), closing(EventLog(Path(), 0)) as events:
         sizes = []
         for step, value in POINTS:
             events.scalars(step, {"train/loss": 1})

@@ -5,24 +5,26 @@ import torch
 from stand_in import StandInGraph
 from support import train
 
-from drl.core.capture import Capturer
+from drl.algorithms import devices
+from drl.algorithms import replay as placing
 from drl.envs import find_env
 from drl.nets import optimizers
-from drl.run import device_trial, dqn_assembly, machine
+from drl.runtime import machine
+from drl.runtime.capture import Capturer
 
 
 @pytest.fixture
 def apple(monkeypatch):
     """A machine that reports an Apple GPU. This build of PyTorch may not be able to use one."""
     monkeypatch.setattr(machine, "has_device", lambda name: name != "cuda")
-    device_trial.passes_trial.cache_clear()
+    devices.passes_trial.cache_clear()
     yield find_env("drl/Maze-v0", {"observation": "picture"}).spaces
-    device_trial.passes_trial.cache_clear()
+    devices.passes_trial.cache_clear()
 
 
 @pytest.mark.parametrize("fault", [None, "missing operator", "wrong arithmetic", "nan"])
 def test_auto_takes_an_apple_gpu_only_after_a_trial(apple, fault, monkeypatch, caplog):
-    learn, step = device_trial._weight_change, optimizers.Adam.step
+    learn, step = devices._weight_change, optimizers.Adam.step
 
     def faulty_step(optimizer, gradients):
         if fault == "missing operator":
@@ -36,9 +38,9 @@ def test_auto_takes_an_apple_gpu_only_after_a_trial(apple, fault, monkeypatch, c
                 patch.setattr(optimizers.Adam, "step", faulty_step)
             return learn(torch.device("cpu"))
 
-    monkeypatch.setattr(device_trial, "_weight_change", learn_on_a_pretend_gpu)
+    monkeypatch.setattr(devices, "_weight_change", learn_on_a_pretend_gpu)
     with torch.no_grad():
-        chosen = [machine.choose_device(wanted, apple).type for wanted in ("auto", "auto", "mps")]
+        chosen = [devices.choose_device(wanted, apple).type for wanted in ("auto", "auto", "mps")]
     assert chosen == (["cpu", "cpu", "mps"] if fault else ["mps"] * 3)
     assert [message.count("\n") for message in caplog.messages] == ([0] if fault else [])
 
@@ -108,10 +110,10 @@ def test_graphs_outlive_a_failed_capture_and_another_loops_end(caplog):
 @pytest.mark.parametrize(("wanted", "said"), [("auto", True), ("host", False)])
 def test_a_replay_that_does_not_fit_on_the_gpu_is_announced(wanted, said, monkeypatch, capsys):
     """The run is on the CPU, and only the placing of its replay is told of a GPU with little memory."""
-    gpu, place, note = torch.device("cuda"), dqn_assembly.place_replay, dqn_assembly._note_on_placement
+    gpu, place, note = torch.device("cuda"), placing.place_replay, placing.note_on_placement
     monkeypatch.setattr(machine, "free_bytes", lambda device: 100_000 if device == gpu else 10**9)
-    monkeypatch.setattr(dqn_assembly, "place_replay", lambda needed, _, wanted: place(needed, gpu, wanted))
-    monkeypatch.setattr(dqn_assembly, "_note_on_placement", lambda config, replay, _: note(config, replay, gpu))
+    monkeypatch.setattr(placing, "place_replay", lambda needed, _, wanted: place(needed, gpu, wanted))
+    monkeypatch.setattr(placing, "note_on_placement", lambda wanted, replay, _: note(wanted, replay, gpu))
     train(steps=1, quiet=False, set={"replay.capacity": 10_000, "machine.replay": wanted})
     output = capsys.readouterr().err
     assert ("do not fit on the GPU" in output, "capacity=3000'] would fit" in output) == (said, said)

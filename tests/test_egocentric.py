@@ -14,7 +14,7 @@ from drl import nets
 from drl.agents import DQN
 from drl.agents.exploration import HeldExploration
 from drl.core.records import Transitions
-from drl.nets.egocentric import Focus
+from drl.nets.encoders.egocentric import Focus
 
 
 def test_the_window_is_the_cells_round_the_attended_one_with_zeros_beyond_the_edge():
@@ -45,24 +45,24 @@ def test_attention_settles_on_what_the_actions_move():
     assert torch.equal(window.view(64, 25, 4)[:, 12], cells[batch, player])
 
 
-def play(exploration, epsilon, steps, mask=(True,) * 5):
+def play(epsilon, steps, mask=(True,) * 5):
     rng, masks = np.random.default_rng(0), np.tile(mask, (64, 1))
+    exploration = HeldExploration(lambda steps: epsilon, 0, 64, 6)
     step = SimpleNamespace(mask=masks, first=np.zeros(64, bool))
-    return np.array([exploration.choose(slice(0, 64), np.full(64, -1), step, epsilon, rng) for _ in range(steps)])
+    return np.array([exploration.choose(slice(0, 64), np.full(64, -1), step, 0, rng) for _ in range(steps)])
 
 
 @pytest.mark.parametrize("epsilon", [0, 0.05, 0.5, 1])
 def test_epsilon_is_still_the_share_of_random_steps(epsilon):
-    assert (play(HeldExploration(64, 6), epsilon, 500) >= 0).mean() == pytest.approx(epsilon, rel=0.12)
+    assert (play(epsilon, 500) >= 0).mean() == pytest.approx(epsilon, rel=0.12)
 
 
 def test_random_actions_are_uniform_held_and_legal():
-    exploration = HeldExploration(64, 6)
-    actions = play(exploration, 1, 500)
+    actions = play(1, 500)
     assert np.bincount(actions.ravel()) / actions.size == pytest.approx([0.2] * 5, abs=0.02)
     # A hold lasts 3.5 steps on average, and one in five is followed by the same action.
     assert (actions[1:] != actions[:-1]).mean() == pytest.approx(0.8 / 3.5, abs=0.01)
-    assert set(play(exploration, 1, 3, mask=[False, True, False, False, True]).ravel()) == {1, 4}
+    assert set(play(1, 3, mask=[False, True, False, False, True]).ravel()) == {1, 4}
 
 
 def test_advantage_learning_widens_the_gap_and_keeps_the_best_value():

@@ -11,7 +11,7 @@ from support import assert_same_state, curve
 from test_conventions import RECIPES, Signs, train
 
 import drl
-from drl.run import evaluation
+from drl.policies import evaluation
 
 NOTE = "not deterministic"
 

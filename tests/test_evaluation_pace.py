@@ -4,8 +4,8 @@ from support import curve, train
 from toy_envs import Loop
 
 import drl
-from drl.run import progress
-from drl.run.monitor import Monitor
+from drl.training import progress
+from drl.training.monitor import Monitor
 
 
 def test_a_long_evaluation_shows_its_progress(monkeypatch, capsys):

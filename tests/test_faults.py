@@ -14,7 +14,7 @@ from toy_envs import is_probed
 
 import drl
 from drl import cli
-from drl.run import machine
+from drl.runtime import machine
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")

@@ -17,10 +17,10 @@ from support import ROOT, contents, curve, events, saved_loop, train
 from toy_envs import Loop
 
 import drl
+from drl.config.versions import FORMAT
 from drl.envs import find_env
-from drl.run import monitor
-from drl.run.folder import RunFolder
-from drl.run.versions import FORMAT
+from drl.storage.folder import RunFolder
+from drl.training import monitor
 
 
 def test_a_run_folder_has_its_documented_entries():

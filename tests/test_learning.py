@@ -11,7 +11,7 @@ from toy_envs import Corridor, Guess, Loop
 import drl
 from drl.core.errors import NumericalError
 from drl.envs import find_env
-from drl.run.evaluation import Evaluator
+from drl.policies.evaluation import Evaluator
 
 
 @pytest.mark.parametrize(

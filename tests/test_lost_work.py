@@ -15,9 +15,9 @@ from support import train as train_deep
 from toy_envs import Loop
 
 import drl
-from drl.run import signals
-from drl.run.forecast import Forecast
-from drl.run.request import Request
+from drl.experiments.request import Request
+from drl.training import signals
+from drl.training.forecast import Forecast
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
@@ -151,7 +151,7 @@ DEADLOCK = """
 import ctypes, os, signal, sys, threading
 import gymnasium as gym
 from drl import cli
-from drl.run import signals
+from drl.training import signals
 
 class Deadlocked(gym.Wrapper):
     steps = 0
@@ -214,7 +214,7 @@ def test_a_long_run_says_so_once_updates_have_been_timed(recipe, env, pace, said
 
 
 def test_the_forecast_reaches_the_user(monkeypatch, capsys):
-    monkeypatch.setattr("drl.run.forecast._MEASURED_SECONDS", 1e-9)
-    monkeypatch.setattr("drl.run.forecast._LONG_SECONDS", 0)
+    monkeypatch.setattr("drl.training.forecast._MEASURED_SECONDS", 1e-9)
+    monkeypatch.setattr("drl.training.forecast._LONG_SECONDS", 0)
     train("CartPole-v1", "sarsa", quiet=False)
     assert capsys.readouterr().err.count("more hours") == 1

@@ -6,21 +6,23 @@ from meta_gpu import MetaGpu
 from toy_envs import FakeAle
 
 import drl
-from drl.envs import atari
+from drl.algorithms import DeepAlgorithm, DQNAlgorithm
+from drl.algorithms.registry import BUILT_IN
+from drl.config.overrides import merge
+from drl.config.recipes import descriptions
+from drl.envs.ale import atari
+from drl.experiments.recipe_chain import read_recipe
 from drl.ops import value_losses
-from drl.run.config import CONFIGS, A3CConfig, ClassicConfig, DQNConfig
-from drl.run.recipe_files import descriptions, read_recipe
-from drl.run.settings import merge
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
 
 
 def family(recipe):
-    return CONFIGS[merge(*read_recipe(recipe, None).built_in).get("algorithm", "dqn")]
+    return BUILT_IN[merge(*read_recipe(recipe, None).built_in).get("algorithm", "dqn")]
 
 
 # A3C is always on the CPU.
-DEEP_RECIPES = [recipe for recipe in descriptions() if family(recipe) not in (ClassicConfig, A3CConfig)]
+DEEP_RECIPES = [recipe for recipe in descriptions() if issubclass(family(recipe), DeepAlgorithm) and recipe != "a3c"]
 
 
 @pytest.fixture
@@ -33,7 +35,7 @@ def gpu(monkeypatch):
 def train_and_resume(gpu, recipe, env, settings=()):
     small = {"eval.episodes": 1, "envs.groups": 2, "num_envs": 2, "max_episode_steps": 3}
     small |= {} if env == "FrozenLake-v1" else {"model.hidden": [16]}
-    if family(recipe) is DQNConfig:
+    if issubclass(family(recipe), DQNAlgorithm):
         small |= {"dqn.warmup_steps": 30, "replay.capacity": 100, "dqn.batch_size": 4}
         small |= {"dqn.update_every_steps": 2, "dqn.target_sync_steps": 8}
     else:

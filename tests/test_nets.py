@@ -9,7 +9,7 @@ from torch.nn import functional
 from drl import nets
 from drl.agents import DQN
 from drl.core.records import Transitions
-from drl.nets.impala import SpectralConv
+from drl.nets.encoders.impala import SpectralConv
 from drl.nets.layers import Dense, PixelConv
 from drl.nets.noise import Noise
 from drl.ops.value_losses import squared_loss

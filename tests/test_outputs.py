@@ -14,9 +14,9 @@ from support import ROOT, contents
 
 import drl
 from drl import cli
-from drl.core.files import write_atomically
 from drl.core.formatting import format_number
-from drl.run.progress import ProgressDisplay
+from drl.storage.files import write_atomically
+from drl.training.progress import ProgressDisplay
 
 STORED = ROOT / "tests/data/format-1"
 ROBOT_POLICY = ROOT / "checkpoints/pretrained/robot.safetensors"
@@ -59,7 +59,7 @@ def test_every_command_prints_scores_and_values_at_any_scale(command, cost, caps
         r"q-learning: (\S+)": command("report run --out report"),
         r'"number">(-\S+)</td>': Path("report/index.html").read_text(encoding="utf-8"),
     }
-    monkeypatch.setattr("drl.run.progress._LINE_SECONDS", 0)
+    monkeypatch.setattr("drl.training.progress._LINE_SECONDS", 0)
     ProgressDisplay().show(1, 2, -2 * cost, 1)
     printed |= dict.fromkeys(
         [r"a value of (\S+)\.", r"2,000: (\S+)", r"1/2 steps  score (\S+)"], capsys.readouterr().err

@@ -8,11 +8,11 @@ from support import as_bytes, saved_loop, train
 from torch import nn
 
 import drl
+from drl.config.recipes import RECIPES
 from drl.envs import find_env
+from drl.experiments.idle_settings import IdleSettings
+from drl.experiments.request import Request
 from drl.nets import Encoder
-from drl.run.idle_settings import IdleSettings
-from drl.run.recipe_files import RECIPES
-from drl.run.request import Request
 
 
 def resolve(recipe, env="CartPole-v1", **settings):

@@ -13,9 +13,9 @@ from support import as_bytes, train
 from toy_envs import Tagged
 
 import drl
+from drl.algorithms import replay as assembly
 from drl.envs import GymVector
 from drl.memory import FrameStack, Priorities, Replay, replay
-from drl.run import dqn_assembly
 
 GAMMA = 0.5
 
@@ -108,13 +108,13 @@ def test_priorities_give_the_frequencies_and_weights_of_the_formula(capacity, ex
 def test_new_rows_rank_highest_and_a_late_error_cannot_revive_an_overwritten_one():
     fixture = Fixture([1], rows=8, stack=1, n_step=1, prioritised=True)
     fixture.play(8)
-    old = np.unique(fixture.replay.choose(500))
+    old = np.unique(fixture.replay.sample_indices(500))
     fixture.replay.reprioritise(old, np.full(len(old), 100.0))
     fixture.play(5)
-    usable = np.unique(fixture.replay.choose(500))
+    usable = np.unique(fixture.replay.sample_indices(500))
     assert usable.min() > old.min()
     fixture.replay.reprioritise(old[old < usable.min()], np.full(np.sum(old < usable.min()), 1e4))
-    counts = Counter(fixture.replay.choose(20_000).tolist())
+    counts = Counter(fixture.replay.sample_indices(20_000).tolist())
     assert [counts[row] * len(usable) / 20_000 for row in usable] == pytest.approx([1] * len(usable), abs=0.08)
 
 
@@ -160,15 +160,17 @@ def test_a_replay_that_cannot_fit_is_refused_before_anything_is_written(tmp_path
 
 
 @pytest.mark.parametrize(("free", "place"), [(12e9, "cuda"), (2e9, "cpu")])
-def test_a_replay_too_large_for_the_card_goes_to_the_host(free, place, monkeypatch):
+def test_a_replay_too_large_for_the_gpu_goes_to_the_host(free, place, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (int(free), int(12e9)))
-    monkeypatch.setattr(dqn_assembly.machine, "free_host_bytes", lambda: 10**10)
-    assert dqn_assembly.place_replay(7 * 10**9, torch.device("cuda"), "auto").type == place
+    monkeypatch.setattr(assembly.machine, "free_host_bytes", lambda: 10**10)
+    assert assembly.place_replay(7 * 10**9, torch.device("cuda"), "auto").type == place
 
 
 def test_a_finished_run_frees_its_replay_without_waiting_for_the_collector(monkeypatch):
-    replays, build = [], dqn_assembly.build_replay
-    monkeypatch.setattr(dqn_assembly, "build_replay", lambda *a: replays.append(weakref.ref(r := build(*a))) or r)
+    replays, build = [], assembly.ReplayAlgorithm.build_replay
+    monkeypatch.setattr(
+        assembly.ReplayAlgorithm, "build_replay", lambda *a: replays.append(weakref.ref(r := build(*a))) or r
+    )
     gc.disable()
     try:
         train()

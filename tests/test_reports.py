@@ -12,11 +12,12 @@ from scipy.stats import trim_mean
 from support import ROOT, contents, events, python, train
 
 import drl
-from drl.results import estimates
-from drl.results.atari import game_set, human_normalised
-from drl.run.events import EventLog, read_curve, read_points
-from drl.run.folder import RunFolder
-from drl.run.settings import from_assignments, merge, validate
+from drl.algorithms.registry import validate
+from drl.config.overrides import from_assignments, merge
+from drl.reports import estimates
+from drl.reports.atari import game_set, human_normalised
+from drl.storage.events import EventLog, read_curve, read_points
+from drl.storage.folder import RunFolder
 
 STORED = ROOT / "tests/data/format-1"
 BASE = RunFolder(STORED / "breakout").read_config().model_dump(exclude={"clip_rewards", "life_loss_ends_episode"})
@@ -94,7 +95,7 @@ def test_curves_average_each_seed_before_they_average_seeds():
 
 
 def test_the_pause_before_a_resume_is_not_training_time():
-    with patch("drl.run.events.time") as clock:
+    with patch("drl.storage.events.time") as clock:
         clock.time.side_effect = [100, 100, 103, 105, 109, 5000, 5000, 5002]
         with closing(EventLog(Path(), 0)) as log:
             log.scalars(1, {"episode/return": 1})

@@ -10,11 +10,11 @@ import torch
 from support import assert_same_state, saved_loop, train
 
 import drl
-from drl.core.capture import Capturer
 from drl.envs import GymVector, ResumableEnvs
 from drl.envs.vector import NO_SEED
 from drl.loops.actors import Actors
-from drl.run import progress
+from drl.runtime.capture import Capturer
+from drl.training import progress
 
 
 class Logged(GymVector):

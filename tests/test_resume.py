@@ -14,9 +14,9 @@ from toy_envs import Corridor, Unrepeatable
 import drl
 from drl.core.records import TimeStep
 from drl.memory import Replay, replay
-from drl.run import checkpoint
-from drl.run.checkpoint import Checkpoints
-from drl.run.folder import RunFolder
+from drl.storage import checkpoint
+from drl.storage.checkpoint import Checkpoints
+from drl.storage.folder import RunFolder
 
 ATARI = {"envs.reseed_steps": 70, "envs.groups": 2, "dqn.n_step": 3, "dqn.update_every_steps": 16}
 

@@ -40,7 +40,7 @@ def test_the_scale_of_rewards_changes_nothing_but_the_values(recipe):
         env = scaled(lambda: gym.make("CartPole-v1"), 2.0**power)
         run = train(env, recipe, steps=200, out=f"run{power}", max_episode_steps=20, set={"eval.episodes": 1})
         values.append(drl.load(run).value(np.full(4, 0.02)) / 2.0**power)
-        tag = "train/q" if drl.load(run).has_q_values else "train/value"
+        tag = "train/q" if "q_values" in drl.load(run).network.output_names else "train/value"
         charted.append(curve(run, tag)[-1][1] / 2.0**power)
     assert values[0] == pytest.approx(values[1], rel=1e-3)
     assert charted[0] == pytest.approx(charted[1], rel=1e-3)

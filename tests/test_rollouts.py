@@ -16,11 +16,10 @@ import drl
 from drl import nets
 from drl.agents import ActorCritic
 from drl.core.errors import NumericalError
-from drl.core.schedules import constant
 from drl.envs import GymVector, ResumableEnvs, find_env
 from drl.loops import RolloutLoop
 from drl.memory import Rollout
-from drl.run.evaluation import Evaluator
+from drl.policies.evaluation import Evaluator
 
 IN_ONE_PROCESS = [recipe for recipe in ROLLOUT_RECIPES if recipe != "a3c"]
 
@@ -47,7 +46,7 @@ class Spy(ActorCritic):
         super().__init__(network, nets.SGD(network.parameters(), 1), gamma=0.5, trace_decay=1)
         self.seen = []
 
-    def update(self, observations, weights, mask, action, old_log_prob, advantage, returns):
+    def update(self, observations, weights, action, returns, **others):
         assert weights.sum().item() == pytest.approx(1)
         rows = zip(*(column[weights > 0].tolist() for column in (observations, action, returns)), strict=True)
         self.seen += rows
@@ -63,9 +62,7 @@ def test_rollouts_equal_a_log_of_the_environments(group_sizes, steps, waits, min
     log, tags, rng, agent = {}, iter(range(9)), np.random.default_rng(steps), Spy()
     groups = [ResumableEnvs(GymVector([Logged(next(tags), log) for _ in range(n)]), rng) for n in group_sizes]
     rollout = Rollout(steps, sum(group_sizes), (3,), np.float32, wait_steps=20 * waits)
-    loop = RolloutLoop(
-        groups, agent, rollout, learning_rate=constant(1), minibatches=minibatches, rng=rng, graphs=False
-    )
+    loop = RolloutLoop(groups, agent, rollout, minibatches=minibatches, rng=rng, graphs=False)
     done = 0
     for turn, _ in enumerate(loop):
         for (tag, episode, start), action, learned in agent.seen[done:]:

@@ -11,12 +11,12 @@ from support import train
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import drl
-from drl.core import files
 from drl.core.records import Block
-from drl.core.streams import forgiving_output
-from drl.run.checkpoint import Checkpoints
-from drl.run.events import EventLog
-from drl.run.folder import RunFolder
+from drl.runtime.streams import forgiving_output
+from drl.storage import files
+from drl.storage.checkpoint import Checkpoints
+from drl.storage.events import EventLog
+from drl.storage.folder import RunFolder
 
 
 @pytest.mark.parametrize("recipe", ["dqn", "ppo"])

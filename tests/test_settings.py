@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from support import ROLLOUT_RECIPES, ROOT
 
 import drl
-from drl.run import machine
-from drl.run.config import CONFIGS
-from drl.run.recipe_files import descriptions
-from drl.run.request import Request
-from drl.run.setting_types import Piecewise, Ramp
-from drl.run.settings import from_assignments, known_keys, validate
+from drl.algorithms.registry import BUILT_IN, known_keys, validate
+from drl.config.overrides import from_assignments
+from drl.config.recipes import descriptions
+from drl.config.types import Piecewise, Ramp
+from drl.experiments.request import Request
+from drl.runtime import machine
 
 
 def resolve(*assignments, recipe="dqn", env="CartPole-v1"):
@@ -177,4 +177,4 @@ def test_any_value_of_any_setting_is_refused_plainly_or_survives_a_round_trip(re
 
 def test_every_setting_is_documented():
     manual = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-    assert [key for family in CONFIGS.values() for key in known_keys(family) if f"`{key}`" not in manual] == []
+    assert [key for family in BUILT_IN.values() for key in known_keys(family) if f"`{key}`" not in manual] == []

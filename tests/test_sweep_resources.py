@@ -5,11 +5,11 @@ from unittest.mock import MagicMock, patch
 
 import pytest
 
-from drl.results import cluster
-from drl.results.plan import Plan
-from drl.results.pool import Pool
-from drl.results.shares import Resources, share_out
-from drl.run import machine
+from drl.runtime import machine
+from drl.sweeps import cluster
+from drl.sweeps.plan import Plan
+from drl.sweeps.pool import Pool
+from drl.sweeps.shares import Resources, share_out
 
 GB = 10**9
 
@@ -26,7 +26,7 @@ def requests(*jobs):
     def remote(**fixed):
         return lambda function: MagicMock(options=lambda **options: asked.append(fixed | options) or MagicMock())
 
-    with patch("drl.results.pool.ray") as ray, patch.object(cluster, "connected"), patch("drl.results.pool.wait"):
+    with patch("drl.sweeps.pool.ray") as ray, patch.object(cluster, "connected"), patch("drl.sweeps.pool.wait"):
         ray.remote = remote
         ray.get_runtime_context().get_node_id.return_value = "1" * 56
         ray.nodes.return_value = [{"Alive": True, "Resources": {"CPU": 16.0, "GPU": 1.0, "memory": 20.0 * GB}}]

@@ -22,13 +22,13 @@ from toy_envs import Loop
 
 import drl
 from drl import cli, nets
-from drl.results.cluster import loopback_only
-from drl.results.plan import Plan
-from drl.results.pool import Pool
-from drl.results.shares import Resources, share_out
-from drl.results.variations import Range, describe, grid_points, read_space
-from drl.run import machine
-from drl.run.checkpoint import Checkpoints
+from drl.runtime import machine
+from drl.storage.checkpoint import Checkpoints
+from drl.sweeps.cluster import loopback_only
+from drl.sweeps.plan import Plan
+from drl.sweeps.pool import Pool
+from drl.sweeps.shares import Resources, share_out
+from drl.sweeps.variations import Range, describe, grid_points, read_space
 
 # CartPole, which stalls after 400 steps until it is interrupted or a file is removed. It can also crash once.
 GATED = """
@@ -214,7 +214,7 @@ def test_a_search_finds_the_best_settings_outlives_failures_and_repeats(monkeypa
         )
 
     monkeypatch.setattr(machine, "usable_cores", lambda: 1)
-    monkeypatch.setattr("drl.results.sweeping.report", lambda *arguments: None)  # it would draw a chart for each
+    monkeypatch.setattr("drl.sweeps.sweeping.report", lambda *arguments: None)  # it would draw a chart for each
     result = search()
     assert 60 < result.best["max_episode_steps"] == max(run.score for run in result.runs) <= 70
     assert set(result.failures.values()) == {"RuntimeError: snapped"}

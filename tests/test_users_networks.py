@@ -14,8 +14,8 @@ import drl
 from drl import nets
 from drl.agents import DQN
 from drl.core.records import Transitions
-from drl.core.tape import Tape
 from drl.ops.value_losses import squared_loss
+from drl.runtime.tape import Tape
 
 EXACT_RECIPES = ["dqn", "c51", "qr-dqn", "iqn", "rainbow", "dqn-fast", "reinforce", "a2c", "ppo", "pqn"]
 

@@ -20,18 +20,18 @@ from torch import nn
 
 import drl
 from drl import api, cli
+from drl.config import recipes as recipe_files
+from drl.config.overrides import from_assignments, merge
+from drl.config.schema import dotted
+from drl.experiments.matching import place
+from drl.experiments.request import Request
+from drl.experiments.user_code import checksums
 from drl.nets import Encoder
-from drl.results.groups import group_seeds
-from drl.results.histories import read_histories
-from drl.results.plan import Plan, refuse_idle_settings
-from drl.results.variations import read_space
-from drl.run import recipe_files
-from drl.run.config import dotted
-from drl.run.folder import RunFolder
-from drl.run.matching import place
-from drl.run.request import Request
-from drl.run.settings import from_assignments, merge
-from drl.run.user_code import checksums
+from drl.reports.groups import group_seeds
+from drl.reports.histories import read_histories
+from drl.storage.folder import RunFolder
+from drl.sweeps.plan import Plan, refuse_idle_settings
+from drl.sweeps.variations import read_space
 
 
 def quick(env="FrozenLake-v1", recipe="q-learning", set=None, **settings):

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drl.agents.agent import with_auxiliary
 from drl.agents.rollout_agent import RolloutAgent
 from drl.core.records import Array, Experience
+from drl.core.schedules import Schedule
 from drl.nets import ActorCriticNetwork, Optimizer
 from drl.nets.moments import reward_scale
 from drl.nets.optimizers import clip_gradients
@@ -32,40 +34,49 @@ class ActorCritic(RolloutAgent):
         value_weight: float = 0.5,
         entropy_weight: float = 0.0,
         normalise_advantages: bool = False,
+        learning_rate: Schedule | None = None,
         max_gradient_norm: float = math.inf,
     ) -> None:
         metrics = ("value", "value_loss", "entropy", "policy_loss", "kl", "gradient_norm")
-        super().__init__(network, optimizer, gamma, trace_decay, metrics)
+        super().__init__(network, optimizer, gamma, trace_decay, learning_rate, metrics)
         self._loss = loss
         self._term_weights = torch.tensor([value_weight, -entropy_weight, 1.0], dtype=torch.float32, device=self.device)
         self._normalise_advantages = normalise_advantages
         self._max_gradient_norm = max_gradient_norm
 
-    def choose(self, outputs: Array, mask: Array, step: int, rng: np.random.Generator) -> Array:
+    def choose(self, outputs: Array, mask: Array, steps: int, rng: np.random.Generator) -> Array:
         return self.network.distribution.sample(outputs[:, :-1], rng)
 
-    def prepare(self, experience: Experience) -> list[Array]:
-        outputs, mask, action, reward, terminal, cut, real = experience
+    def prepare(self, experience: Experience) -> dict[str, Array]:
+        outputs, mask, action, reward, terminal, truncated, valid, _ = experience
         self._observe_rewards(experience)
         reward = reward / reward_scale(self.network)
         values = outputs[..., -1]
-        returns = lambda_returns(reward, values[1:], terminal, cut, self._gamma, self._trace_decay)[real]
-        advantages = returns - values[:-1][real]
+        returns = lambda_returns(reward, values[1:], terminal, truncated, self._gamma, self._trace_decay)[valid]
+        advantages = returns - values[:-1][valid]
         if self._normalise_advantages and len(advantages) > 1:
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        action = action[real]
+        action = action[valid]
         old_log_prob, _ = self.network.distribution.log_prob_and_entropy(
-            torch.from_numpy(outputs[:-1, :, :-1][real]), torch.from_numpy(action)
+            torch.from_numpy(outputs[:-1, :, :-1][valid]), torch.from_numpy(action)
         )
-        return [mask[real], action, old_log_prob.numpy(), advantages, returns]
+        return {
+            "mask": mask[valid],
+            "action": action,
+            "log_prob": old_log_prob.numpy(),
+            "advantage": advantages,
+            "returns": returns,
+        }
 
-    def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
-        mask, action, old_log_prob, advantage, returns = columns
+    def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
+        old_log_prob = columns["log_prob"]
         with self._modes.learning():
-            parameters, value = self.network.heads(observations, mask)
+            parameters, value = self.network.heads(observations, columns["mask"])
             value = value.squeeze(1)
-            log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, action)
-            terms = torch.stack([squared_loss(value, returns), entropy, self._loss(log_prob, old_log_prob, advantage)])
+            log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, columns["action"])
+            policy_losses = self._loss(log_prob, old_log_prob, columns["advantage"])
+            policy_losses = with_auxiliary(policy_losses, self.auxiliary_losses(observations, columns))
+            terms = torch.stack([squared_loss(value, columns["returns"]), entropy, policy_losses])
             gradients = self.optimizer.gradients(terms, torch.outer(self._term_weights, weights))
         norm = clip_gradients(gradients, self._max_gradient_norm)
         self.optimizer.step(gradients)
@@ -73,13 +84,13 @@ class ActorCritic(RolloutAgent):
             kl = 0.5 * (log_prob - old_log_prob).square()  # to second order
             self._metrics.add(torch.cat([torch.cat([value[None], terms, kl[None]]) @ weights, norm[None]]))
 
-    def conclude(self, observations: Tensor) -> None:
+    def after_update(self, observations: Tensor) -> None:
         """The statistics change only here, so a rollout is learned from as it was seen."""
         if self.network.observations is not None:
             self.network.observations.observe(observations)
 
-    def take_metrics(self, step: int) -> dict[str, float]:
-        metrics = super().take_metrics(step)
+    def take_metrics(self, steps: int) -> dict[str, float]:
+        metrics = super().take_metrics(steps)
         if self.network.critic is None:
             return {name: mean for name, mean in metrics.items() if not name.startswith("value")}
         return metrics

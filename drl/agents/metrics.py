@@ -5,27 +5,39 @@ import math
 import torch
 from torch import Tensor
 
-from drl.core.errors import NumericalError
+from drl.core.errors import NumericalError, UserError
+
+_MOST_METRICS = 256
 
 
 class Metrics:
-    """Sums that stay on the device until they are read. Name them in the order in which a NaN spreads."""
+    """Sums that stay on the device until they are read. Give `names` in the order in which a NaN spreads."""
 
     def __init__(self, names: tuple[str, ...], device: torch.device) -> None:
-        self._names = names
-        self._sums = torch.zeros(len(names), dtype=torch.float32, device=device)
-        self._count = torch.zeros((), dtype=torch.float32, device=device)
+        self._rows = {name: row for row, name in enumerate(names)}
+        # All the room exists from the start, so that a first call runs the same operators as later ones.
+        self._sums = torch.zeros(_MOST_METRICS, dtype=torch.float32, device=device)
+        self._counts = torch.zeros_like(self._sums)
+        self._named_rows = slice(len(names))
 
     def add(self, values: Tensor) -> None:
-        self._sums.add_(values)
-        self._count.add_(1)
+        """One value for each of `names`."""
+        self._sums[self._named_rows].add_(values)
+        self._counts[self._named_rows].add_(1)
+
+    def add_mean(self, name: str, values: Tensor | float) -> None:
+        if name not in self._rows and len(self._rows) == _MOST_METRICS:
+            raise UserError(f"An agent can log {_MOST_METRICS} different names, and {name!r} is one more.")
+        row = self._rows.setdefault(name, len(self._rows))
+        self._sums[row].add_(values.detach().float().mean() if isinstance(values, Tensor) else float(values))
+        self._counts[row].add_(1)
 
     def take(self) -> dict[str, float]:
-        """Means since the last call, or nothing if there was no update. This waits for the device."""
-        count, sums = self._count.item(), self._sums.tolist()
-        self._count.zero_()
+        """Means since the last call, of the names that had a value. This waits for the device."""
+        sums, counts = self._sums.tolist(), self._counts.tolist()
         self._sums.zero_()
-        for name, total in zip(self._names, sums, strict=True):
-            if not math.isfinite(total):
+        self._counts.zero_()
+        for name, row in self._rows.items():
+            if not math.isfinite(total := sums[row]):
                 raise NumericalError(f"train/{name} is {total}; try a new run with a lower optimizer.learning_rate")
-        return {name: total / count for name, total in zip(self._names, sums, strict=True) if count}
+        return {name: sums[row] / counts[row] for name, row in self._rows.items() if counts[row]}

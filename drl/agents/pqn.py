@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drl.agents.agent import with_auxiliary
 from drl.agents.rollout_agent import RolloutAgent
 from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
@@ -31,33 +32,34 @@ class PQN(RolloutAgent):
         gamma: float = 0.99,
         trace_decay: float = 0.65,
         loss: ValueLoss = squared_loss,
+        learning_rate: Schedule | None = None,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        super().__init__(network, optimizer, gamma, trace_decay, ("q", "loss", "gradient_norm"))
+        super().__init__(network, optimizer, gamma, trace_decay, learning_rate, ("q", "loss", "gradient_norm"))
         self.epsilon = epsilon
         self._loss = loss
         self._max_gradient_norm = max_gradient_norm
 
-    def choose(self, outputs: Array, mask: Array, step: int, rng: np.random.Generator) -> Array:
-        return epsilon_greedy(outputs.argmax(1), mask, self.epsilon(step), rng)
+    def choose(self, outputs: Array, mask: Array, steps: int, rng: np.random.Generator) -> Array:
+        return epsilon_greedy(outputs.argmax(1), mask, self.epsilon(steps), rng)
 
-    def prepare(self, experience: Experience) -> list[Array]:
-        q_values, _, action, reward, terminal, cut, real = experience
+    def prepare(self, experience: Experience) -> dict[str, Array]:
+        q_values, _, action, reward, terminal, truncated, valid, _ = experience
         next_values = q_values[1:].max(-1) / reward_scale(self.network)
         self._observe_rewards(experience)
         reward = reward / reward_scale(self.network)
-        targets = lambda_returns(reward, next_values, terminal, cut, self._gamma, self._trace_decay)
-        return [action[real], targets[real]]
+        targets = lambda_returns(reward, next_values, terminal, truncated, self._gamma, self._trace_decay)
+        return {"action": action[valid], "target": targets[valid]}
 
-    def update(self, observations: Tensor, weights: Tensor, *columns: Tensor) -> None:
-        action, target = columns
+    def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
         with self._modes.learning():
-            q = value_of(self.network.outputs(observations).squeeze(2), action)
-            losses = self._loss(q, target)
-            gradients = self.optimizer.gradients(losses, weights)
+            q = value_of(self.network.outputs(observations).squeeze(2), columns["action"])
+            losses = self._loss(q, columns["target"])
+            total = with_auxiliary(losses, self.auxiliary_losses(observations, columns))
+            gradients = self.optimizer.gradients(total, weights)
         norm = clip_gradients(gradients, self._max_gradient_norm)
         self.optimizer.step(gradients)
         self._metrics.add(torch.stack([q.detach() @ weights, losses.detach() @ weights, norm]))
 
-    def take_metrics(self, step: int) -> dict[str, float]:
-        return super().take_metrics(step) | {"epsilon": self.epsilon(step)}
+    def take_metrics(self, steps: int) -> dict[str, float]:
+        return super().take_metrics(steps) | {"epsilon": self.epsilon(steps)}

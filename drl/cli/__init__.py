@@ -13,8 +13,8 @@ from drl.cli import checking, comparing, policies, training
 from drl.cli.shared import fail
 from drl.core.errors import NumericalError, UserError, WorkerError
 from drl.core.spelling import spelling
-from drl.core.stop_signals import exit_on_stop_signals
-from drl.core.streams import forgiving_output
+from drl.runtime.stop_signals import exit_on_stop_signals
+from drl.runtime.streams import forgiving_output
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 

@@ -5,7 +5,7 @@ from drl.cli.shared import Device, fail
 
 def check(device: Device = "auto") -> None:
     """Check in about a minute that this machine trains correctly, and time it."""
-    from drl.results.check import Bench, run_checks
+    from drl.diagnostics import Bench, run_checks
 
     bench, failed = Bench(device or "auto"), 0
     print(f"Checking {bench}.", flush=True)

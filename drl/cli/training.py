@@ -77,14 +77,14 @@ def solve(
 
 def list_recipes() -> None:
     """Show the recipes."""
-    from drl.run.recipe_files import descriptions
+    from drl.config.recipes import descriptions
 
     for name, description in descriptions().items():
         print(f"{name:<16}{description}")
 
 
 def _print_run(run: "drl.Run") -> None:
-    from drl.run.folder import command_for
+    from drl.storage.folder import command_for
 
     protocol = "" if run.config.protocol == "none" else f" ({run.config.protocol} protocol)"
     score = "" if run.score is None else f" Score {format_number(run.score)} on {run.config.env}{protocol}."

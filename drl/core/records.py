@@ -78,8 +78,9 @@ class Experience(NamedTuple):
     action: Array
     reward: Array
     terminal: Array  # nothing follows this move
-    cut: Array  # what follows it is not in the rollout: a time limit, or the last row
-    real: Array  # whether it is a transition at all, and is to be learned from
+    truncated: Array  # what follows it is not in the rollout: a time limit, or the last row
+    valid: Array  # whether it is a transition at all, and is to be learned from
+    observation: Any  # a tensor on the device, with one more row like `outputs`
 
 
 class Episode(NamedTuple):

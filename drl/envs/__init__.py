@@ -1,6 +1,6 @@
 """Environments: Gymnasium's and ALE's behind one batched interface, and the means to resume them."""
 
-from drl.envs.atari import AtariEnv, AtariVector
+from drl.envs.ale.atari import AtariEnv, AtariVector
 from drl.envs.finding import find_env, make_env
 from drl.envs.gym import GymVector
 from drl.envs.resumable import ResumableEnvs

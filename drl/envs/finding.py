@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from drl.core.errors import UserError
 from drl.envs import names
-from drl.envs.atari_source import AtariSource
+from drl.envs.ale.source import AtariSource
 from drl.envs.gym import Env
 from drl.envs.gym_source import GymSource, limited, maze_source, registered, registered_spec
 from drl.envs.options import read_words

@@ -7,11 +7,11 @@ import numpy as np
 
 from drl.core.errors import NumericalError, UserError
 from drl.core.records import Array
-from drl.envs.carried import CarriedState
-from drl.envs.conventions import episode_score, finite_reward
-from drl.envs.layers import Env as Env
 from drl.envs.spaces import Spaces
 from drl.envs.vector import NO_SEED, Outcome, VectorEnv
+from drl.envs.wrappers.carried import CarriedState
+from drl.envs.wrappers.conventions import episode_score, finite_reward
+from drl.envs.wrappers.layers import Env as Env
 
 SAME_OBJECT = "The environment function returned the same object twice. Make a new one in each call."
 

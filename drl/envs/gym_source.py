@@ -15,15 +15,16 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from drl.core.errors import UserError
-from drl.envs import atari, names, wrapped_atari
-from drl.envs.conventions import conventional
+from drl.envs import names
+from drl.envs.ale import atari, wrapped
 from drl.envs.gym import SAME_OBJECT, Env, GymVector
-from drl.envs.layers import has_plain_resets
-from drl.envs.normalisers import refuse_normalisers
 from drl.envs.source import EnvSource, shortened
 from drl.envs.spaces import Spaces
 from drl.envs.subprocesses import SubprocessVector
 from drl.envs.vector import VectorEnv
+from drl.envs.wrappers.conventions import conventional
+from drl.envs.wrappers.layers import has_plain_resets
+from drl.envs.wrappers.normalisers import refuse_normalisers
 from drl.problems.layouts import read_layout
 from drl.problems.maze_env import MazeEnv
 
@@ -60,13 +61,13 @@ class GymSource(EnvSource):
             # An id can be asked to render. A function's environments must come that way.
             modes = probe.metadata.get("render_modes", ()) if name else [probe.render_mode]
             self._renders = "rgb_array" in modes
-            self.has_plain_resets, self.protocol = has_plain_resets(probe), wrapped_atari.protocol_of(probe)
+            self.has_plain_resets, self.protocol = has_plain_resets(probe), wrapped.protocol_of(probe)
             self.life_loss_ends_episode = self.protocol == "classic"
             # ALE cuts its own games, at a number of frames that a step may be a single one of.
             self.own_limit = _own_limit(probe) or (atari.MAX_EPISODE_FRAMES if self.protocol else None)
             self.max_episode_steps = limit or self.own_limit or DEFAULT_MAX_EPISODE_STEPS
             if self.protocol:
-                self.stack = wrapped_atari.stack_depth(conventional(probe))
+                self.stack = wrapped.stack_depth(conventional(probe))
 
     def single(self) -> Env:
         return conventional(self._make(self.max_episode_steps))
@@ -76,7 +77,7 @@ class GymSource(EnvSource):
             raise UserError(SAME_OBJECT)
         if self.protocol:
             with closing(self.single()) as env:
-                wrapped_atari.refuse_episodic_lives(env)
+                wrapped.refuse_episodic_lives(env)
         if not self.has_plain_resets:
             refuse_normalisers(self.single)
 
@@ -92,7 +93,7 @@ class GymSource(EnvSource):
         if processes:
             return SubprocessVector(self.vector, num_envs, self.spaces, processes, self.stack)
         envs = GymVector(self.several(num_envs), self.spaces, report_lost_lives=self.life_loss_ends_episode)
-        return wrapped_atari.NewestFrames(envs, self.stack) if self.stack > 1 else envs
+        return wrapped.NewestFrames(envs, self.stack) if self.stack > 1 else envs
 
 
 def maze_source(name: str, options: dict[str, Any], limit: int | None) -> EnvSource:

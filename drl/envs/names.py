@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from drl.core.errors import UserError
-from drl.envs import atari
+from drl.envs.ale import atari
 from drl.envs.gym import Env
 
 # A function cannot be saved. Its runs carry a name with this prefix, which only tells them apart.

@@ -8,8 +8,8 @@ import numpy as np
 
 from drl.core.records import Array, State, TimeStep, any_true
 from drl.core.seeds import ENV_SEED_LIMIT
-from drl.envs.carried import lost_contents
 from drl.envs.vector import NO_SEED, VectorEnv
+from drl.envs.wrappers.carried import lost_contents
 
 _ZERO_IN_A_FIRST_ROW = ("reward", "terminated", "truncated", "life_lost", "score", "length")
 
@@ -27,7 +27,7 @@ class ResumableEnvs:
 
     def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0, wait_steps: int = 0) -> None:
         self.envs = envs
-        self.diverged = 0  # environments that did not come back to their saved state
+        self.not_restored = 0  # environments that did not come back to their saved state
         self._rng = rng
         self._reseed_steps, self._wait_steps = reseed_steps, wait_steps
         self._waiting = np.zeros(envs.num_envs, bool)
@@ -97,7 +97,7 @@ class ResumableEnvs:
             "carried": json.dumps(self.envs.carried),
             "waiting": self._waiting.copy(),
             "steps_waited": self._steps_waited,
-            "fingerprints": self._fingerprints(),
+            "fingerprints": self._checksums(),
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -125,9 +125,9 @@ class ResumableEnvs:
             seeds = np.where(replay_from == send, replay_seeds, NO_SEED)
             if send == self._sends:
                 replayed = replay_from < send
-                lost = replayed & (self._fingerprints() != state["fingerprints"])
+                lost = replayed & (self._checksums() != state["fingerprints"])
                 forgetful = replayed & np.array(list(map(lost_contents, carried, self.envs.carried)))
-                self.diverged = int(np.count_nonzero(lost | forgetful))
+                self.not_restored = int(np.count_nonzero(lost | forgetful))
                 if any_true(cut := lost & (self._seeded_at < send)):
                     self._reseed(cut)
                 seeds = np.where(self._seeded_at == send, self._seeds, NO_SEED)
@@ -137,7 +137,7 @@ class ResumableEnvs:
             self.envs.send(actions, seeds)
             yield
 
-    def _fingerprints(self) -> Array:
+    def _checksums(self) -> Array:
         """A checksum for each environment, of what it last showed."""
         step = self.envs.latest
         if step is None:

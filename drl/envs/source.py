@@ -7,12 +7,12 @@ from contextlib import ExitStack, closing
 from typing import Any, Self, TypeAlias
 
 from drl.core.errors import UserError
-from drl.envs import atari
+from drl.envs.ale import atari
 from drl.envs.gym import Env
 from drl.envs.names import FUNCTION_PREFIX, without_checksum
-from drl.envs.own_generators import OwnGenerators
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
+from drl.envs.wrappers.own_generators import OwnGenerators
 from drl.problems.maze import Maze
 
 EnvFunction: TypeAlias = Callable[[], Env]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from drl.core.records import Array
-from drl.core.workers import Worker, close_all
 from drl.envs.spaces import Spaces
 from drl.envs.vector import Outcome, VectorEnv
+from drl.runtime.workers import Worker, close_all
 
 
 class SubprocessVector(VectorEnv):
@@ -49,7 +49,7 @@ class SubprocessVector(VectorEnv):
 
 @contextmanager
 def _stepping(make: Callable[[int], VectorEnv], count: int) -> Iterator[Callable[[Any], Any]]:
-    from drl.core.generators import seed_globals  # it needs PyTorch, which `drl list` does not wait for
+    from drl.runtime.generators import seed_globals  # it needs PyTorch, which `drl list` does not wait for
 
     def step(orders: tuple[Array, Array | None, list[Any] | None]) -> tuple[list[Array], list[Any]]:
         actions, seeds, carried = orders

@@ -5,7 +5,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from drl.envs import atari, names
+from drl.envs import names
+from drl.envs.ale import atari
 from drl.envs.finding import find_env
 from drl.envs.gym_source import DEFAULT_MAX_EPISODE_STEPS, registered_spec
 from drl.envs.options import applicable

@@ -6,21 +6,24 @@ from itertools import zip_longest
 import numpy as np
 from torch import Tensor
 
-from drl.core.capture import Capturer
 from drl.core.records import Episode, Progress, State, TimeStep
 from drl.envs import ResumableEnvs
 from drl.memory import FrameStack
+from drl.runtime.capture import Capturer
 
 
 class Actor:
-    """One group. `see(frames, first, ...)` stacks its new frames, and calls `act(stacks, ...)` on them."""
+    """One group. `see(frames, first, ...)` stacks its new frames, and calls `act(stacks, ...)` on them.
+
+    `act(...)` does so again on the same frames.
+    """
 
     def __init__(self, group: ResumableEnvs, members: slice, act: Callable[..., Tensor], capture: Capturer) -> None:
         envs = group.envs
         stack = FrameStack(envs.num_envs, envs.frame_shape, envs.stack, envs.spaces.dtype, capture.device)
         self.group, self.members, self.stack = group, members, stack
         self.see = capture(lambda frames, first, *rest: act(stack.push(frames, first), *rest))
-        self.see_again = capture(lambda *rest: act(stack.stacks, *rest))
+        self.act = capture(lambda *rest: act(stack.stacks, *rest))
 
 
 class Actors(list[Actor]):
@@ -30,8 +33,8 @@ class Actors(list[Actor]):
             self.append(Actor(group, slice(start, start := start + group.envs.num_envs), act, capture))
 
     @property
-    def diverged(self) -> int:
-        return sum(actor.group.diverged for actor in self)
+    def not_restored(self) -> int:
+        return sum(actor.group.not_restored for actor in self)
 
     def close(self) -> None:
         for actor in self:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from drl.agents import RolloutAgent
 from drl.core.records import Episode, Progress, State
-from drl.core.workers import Worker, close_all, with_answers
 from drl.loops.rollout import RolloutLoop
 from drl.nets import Optimizer
+from drl.runtime.workers import Worker, close_all, with_answers
 
 # Makes a worker's loop around its copy of the agent, from the worker's number and the step that it starts at.
 LoopMaker: TypeAlias = Callable[[RolloutAgent, int, int], RolloutLoop]
@@ -34,7 +34,7 @@ class _Report(NamedTuple):
 class AsynchronousLoop:
     """Yields as reports come in. Their order is a race, so no two runs are alike, and resuming starts new episodes."""
 
-    diverged = 0
+    not_restored = 0
 
     def __init__(self, agent: RolloutAgent, make_loop: LoopMaker, *, workers: int, total_steps: int) -> None:
         self.steps = self.updates = 0

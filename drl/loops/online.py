@@ -14,9 +14,9 @@ from drl.core.records import Episode, Progress, State
 from drl.core.schedules import Schedule
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import Spaces
-from drl.envs.carried import CarriedState, lost_contents
-from drl.envs.conventions import episode_score, finite_reward
 from drl.envs.gym import Env, require_separate
+from drl.envs.wrappers.carried import CarriedState, lost_contents
+from drl.envs.wrappers.conventions import episode_score, finite_reward
 
 # Schedules advance, and the next environment takes over, this often.
 TURN_STEPS = 100
@@ -43,7 +43,7 @@ class OnlineLoop:
         require_separate(envs)
         self.agent = agent
         self.steps = 0
-        self.diverged = 0  # environments that did not come back to their saved state
+        self.not_restored = 0  # environments that did not come back to their saved state
         self._epsilon, self._step_size = epsilon, step_size
         self._total_steps, self._rng = total_steps, rng
         self._players = [_Player(env, spaces, agent, rng, clip_rewards) for env in envs]
@@ -88,7 +88,7 @@ class OnlineLoop:
         self.steps = state["steps"]
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
-        self.diverged = sum(not player.catch_up(state["players"][str(i)]) for i, player in enumerate(self._players))
+        self.not_restored = sum(not player.catch_up(state["players"][str(i)]) for i, player in enumerate(self._players))
 
 
 class _Player:
@@ -172,7 +172,7 @@ class _Player:
             self._known_masks[key] = tuple(self._spaces.read_mask(mask).nonzero()[0].tolist())
         return self._known_masks[key]
 
-    def _fingerprint(self) -> int:
+    def _checksum(self) -> int:
         return 0 if self._observation is None else zlib.crc32(self._spaces.encode(self._observation).tobytes())
 
     def state_dict(self) -> State:
@@ -180,7 +180,7 @@ class _Player:
             "seed": self._seed,
             "journal": np.array(self._journal, np.int32),
             "carried": json.dumps(self._carried.noted),
-            "fingerprint": self._fingerprint(),
+            "fingerprint": self._checksum(),
             "episode": [self._decision, self._score, self._length],
             "traces": list(self._trail.traces.items()),
             "visits": self._trail.visits,
@@ -207,7 +207,7 @@ class _Player:
                     0.0,
                 )
                 ended = False
-            if (self._fingerprint(), score, ended) == (state["fingerprint"], self._score, self._decision is None):
+            if (self._checksum(), score, ended) == (state["fingerprint"], self._score, self._decision is None):
                 self._observation = copy.deepcopy(self._observation)
                 return not lost_contents(carried, self._carried.noted)
         self._abandon_episode()

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from drl.agents import DQN
-from drl.agents.exploration import HeldExploration
-from drl.core.capture import Capturer
+from drl.agents import ReplayAgent
 from drl.core.records import Array, Episode, Progress, State, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
 from drl.loops.actors import Actor, Actors, ended_episodes
 from drl.memory import Replay
-from drl.ops.masks import epsilon_greedy
+from drl.runtime.capture import Capturer
 
 # Updates that fall due together run as one burst, with one gather and one pass of the target network.
 # These bound its memory, and the number of graphs: each length of burst has its own.
@@ -28,38 +26,39 @@ class ReplayLoop:
     A group is always emulating between its turns, and on a GPU the updates run meanwhile. There are no
     threads or races: the order of operations, and so the result, is that of a serial program.
 
-    With `graphs`, the agent's network and loss must obey the rules of capture.
+    Args:
+        groups: The environments. Their total number is the replay's `num_envs`.
+        importance_exponent: Of a prioritised replay's weights, at each environment step.
+        warmup_steps: Environment steps before the first update.
+        update_every_steps: Environment steps for each gradient step.
+        rng: For all of the agent's random numbers.
+        graphs: Capture the agent's `act` and `update`, which must then obey the rules of capture.
     """
 
     def __init__(
         self,
         groups: Sequence[ResumableEnvs],
-        agent: DQN,
+        agent: ReplayAgent,
         replay: Replay,
         *,
-        epsilon: Schedule,
-        learning_rate: Schedule,
         importance_exponent: Schedule = _FULL_CORRECTION,
-        held: HeldExploration | None = None,
         warmup_steps: int,
         update_every_steps: float,
-        target_sync_updates: int,
         rng: np.random.Generator,
         graphs: bool = True,
     ) -> None:
         self.agent, self.replay = agent, replay
-        self.epsilon, self.learning_rate = epsilon, learning_rate
-        self.steps = self.updates = self.syncs = self._turns = 0
+        self.steps = self.updates = self._turns = 0
         self._importance_exponent = importance_exponent
-        self._held, self._warmup_steps = held, warmup_steps
+        self._warmup_steps = warmup_steps
         self._update_every_steps = update_every_steps
-        self._target_sync_updates = target_sync_updates
         self._rng = rng
         self._longest_burst = max(1, min(_BURST_UPDATES, _BURST_SAMPLES // agent.batch_size))
         self._replay_on_device = replay.device.type == agent.device.type
         self.capturer = Capturer(agent.device, graphs)
         self._actors = Actors(groups, agent.act, self.capturer)
         self._learn = self.capturer(self._update_from)
+        self._draws_to_act = True  # until a turn shows otherwise
         self._keywords: list[str] = []  # what the agent's update takes beside the transitions
         self.in_environment = False
         self._unranked: dict[str, Array] = {}  # the latest burst's starts and, once they are read, its errors
@@ -73,33 +72,25 @@ class ReplayLoop:
         self.steps += group.steps_under_way
         self._turns += 1
         # For `abandon_turn`. Reading a generator's state is slow, and many turns draw nothing before the step.
-        generators = (self._rng, self.replay.rng) if self.agent.is_noisy or self.updates < self._updates_due else ()
+        generators = (self._rng, self.replay.rng) if self._draws_to_act or self.updates < self._updates_due else ()
         self._turn_began = steps_before, [(rng, rng.bit_generator.state) for rng in generators]
         bursts = self._draw_bursts()
         burst = next(bursts, None)  # drawn while the emulators are still running
-        acting_noise = self.agent.draw_for_acting(self._rng)
+        drawn = self.agent.draw_for_acting(group.envs.num_envs, self._rng)
+        self._draws_to_act = bool(drawn)
 
         self.in_environment = True
         step = group.recv()
         self.in_environment = False
-        actor.see(step.observation, step.first, step.mask, *acting_noise)
+        actor.see(step.observation, step.first, step.mask, *drawn)
         while burst is not None:  # queued behind acting, and not waited for
             self._run_burst(burst)
             burst = next(bursts, None)
-        if self._held:
-            group.send(self._held.choose(actor.members, actor.see.result(), step, self._exploration, self._rng))
-        else:
-            group.send(epsilon_greedy(actor.see.result(), step.mask, self._exploration, self._rng))
+        group.send(self.agent.explore(actor.members, actor.see.result(), step, self.steps, self._rng))
 
         rewards, terminal = self.replay.add(step, actor.stack.newest)
-        if self.agent.scaling:
-            self.agent.scaling.observe(actor.members, rewards, terminal, step.first, trained=self.updates > 0)
+        self.agent.observe(actor.members, rewards, terminal, step.first, self.updates)
         return ended_episodes(step, steps_before)
-
-    @property
-    def _exploration(self) -> float:
-        """The warm-up is uniformly random, since an untrained network would repeat a few actions."""
-        return 1.0 if self.steps < self._warmup_steps else self.epsilon(self.steps)
 
     @property
     def _updates_due(self) -> int:
@@ -113,37 +104,32 @@ class ReplayLoop:
         return []
 
     def _draw_bursts(self) -> Iterator[Array]:
-        """The updates that the step count calls for. No burst reaches across a sync of the target."""
+        """The updates that the step count calls for."""
         due = self._updates_due
         while self.updates < due and self.replay.ready:
-            until_sync = self._target_sync_updates - self.updates % self._target_sync_updates
-            length = min(due - self.updates, until_sync, self._longest_burst)
+            length = min(due - self.updates, self.agent.longest_burst(self.updates), self._longest_burst)
             yield self._draw_burst(length)
 
     def _draw_burst(self, updates: int) -> Array:
         """Stages the burst's arguments, and returns the rows at which its transitions start."""
-        replay, starts = self.replay, self.replay.choose(updates * self.agent.batch_size)
-        transitions, keywords = replay.describe(starts), self.agent.draw_for_update(len(starts), self._rng)
+        replay, starts = self.replay, self.replay.sample_indices(updates * self.agent.batch_size)
+        transitions, keywords = replay.describe(starts), self.agent.draw_for_update(replay, starts, self._rng)
         if replay.priorities:
             batches = starts.reshape(updates, -1) % replay.capacity
             keywords["weights"] = replay.priorities.weights(batches, self._importance_exponent(self.steps)).ravel()
-        if self.agent.focus:
-            keywords["previous_actions"] = replay.previous_actions(starts)
         self._keywords = list(keywords)
         # A replay in host memory sends frames, not row numbers.
         self._learn.stage(*keywords.values(), *(transitions if self._replay_on_device else replay.on_host(transitions)))
         return starts
 
     def _run_burst(self, starts: Array) -> None:
-        if self._unranked:  # one burst late, so that the host need not wait for the device
+        if self._unranked:  # priorities are updated one burst late, which avoids a GPU synchronisation
             self.replay.reprioritise(**self._read_errors())
-        self.agent.optimizer.set_learning_rate(self.learning_rate(self.steps))
+        self.agent.before_update(self.steps)
         self._learn.launch()
         self._unranked = {"starts": starts} if self.replay.priorities else {}
         self.updates += len(starts) // self.agent.batch_size
-        if self.updates % self._target_sync_updates == 0:
-            self.agent.target.sync()
-            self.syncs += 1
+        self.agent.after_update(self.updates)
 
     def _update_from(self, *arguments: Tensor) -> Tensor | None:
         batch = Transitions(*arguments[len(self._keywords) :])
@@ -156,12 +142,11 @@ class ReplayLoop:
         return self._unranked
 
     def take_metrics(self) -> dict[str, float]:
-        schedules = {"epsilon": self._exploration, "learning_rate": self.learning_rate(self.steps)}
-        return self.agent.take_metrics() | schedules
+        return self.agent.take_metrics(self.steps)
 
     @property
-    def diverged(self) -> int:
-        return self._actors.diverged
+    def not_restored(self) -> int:
+        return self._actors.not_restored
 
     def close(self) -> None:
         """Frees the graphs, and lets go of the replay, now and not at some later garbage collection."""
@@ -172,22 +157,18 @@ class ReplayLoop:
         return {
             "steps": self.steps,
             "updates": self.updates,
-            "syncs": self.syncs,
             "turns": self._turns,
             "rng": self._rng.bit_generator.state,
             "agent": self.agent.state_dict(),
             "replay": self.replay.state_dict(),
             **({"unranked": self._read_errors()} if self._unranked else {}),
-            **({"held": self._held.state_dict()} if self._held else {}),
             **self._actors.state_dict(),
         }
 
     def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
-        self.steps, self.updates, self.syncs = state["steps"], state["updates"], state["syncs"]
+        self.steps, self.updates = state["steps"], state["updates"]
         self._turns, self._unranked = state["turns"], state.get("unranked", {})
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.replay.load_state_dict(state["replay"])
-        if self._held:
-            self._held.load_state_dict(state["held"])
         self._actors.load_state_dict(state, progress)

@@ -7,18 +7,17 @@ import numpy as np
 from torch import Tensor
 
 from drl.agents import RolloutAgent
-from drl.core.capture import Capturer
 from drl.core.records import Array, Episode, Progress, State
-from drl.core.schedules import Schedule
 from drl.envs import ResumableEnvs
 from drl.loops.actors import Actor, Actors, ended_episodes
 from drl.memory import Rollout
+from drl.runtime.capture import Capturer
 
 
 class RolloutLoop:
     """Steps every environment once, learns if that filled the rollout, and yields the episodes that ended.
 
-    Groups are served in turn, so one emulates while the next is assessed. Every action that is learned from
+    Groups are served in turn, so one emulates while the network runs on the next. Every action that is learned from
     was drawn from the weights that the learning starts with.
 
     With `graphs`, the agent's network and loss must obey the rules of capture. `padded` minibatches are filled up
@@ -31,20 +30,20 @@ class RolloutLoop:
         agent: RolloutAgent,
         rollout: Rollout,
         *,
-        learning_rate: Schedule,
         epochs: int = 1,
         minibatches: int = 1,
         rng: np.random.Generator,
         graphs: bool = True,
         padded: bool = True,
     ) -> None:
-        self.agent, self.rollout, self.learning_rate = agent, rollout, learning_rate
+        self.agent, self.rollout = agent, rollout
         self.steps = self.updates = 0
         self.in_environment = False
         self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
         self._rng = rng
         self.capturer = Capturer(agent.device, graphs)
-        self._actors = Actors(groups, agent.assess, self.capturer)
+        self._actors = Actors(groups, agent.forward, self.capturer)
+        self._column_names: list[str] = []
         self._learn = self.capturer(self._update_from)
 
     def __iter__(self) -> Iterator[list[Episode]]:
@@ -73,8 +72,8 @@ class RolloutLoop:
             rollout.restart()
         for actor, outputs, mask in waiting:
             if learned:
-                actor.see_again(mask)
-                outputs = actor.see_again.result()
+                actor.act(mask)
+                outputs = actor.act.result()
             self._act(actor, outputs, mask)
         rollout.row += 1
         return episodes
@@ -90,15 +89,16 @@ class RolloutLoop:
 
     def _learn_from_rollout(self) -> None:
         experience = self.rollout.experience()
-        cells = np.flatnonzero(experience.real)
+        cells = np.flatnonzero(experience.valid)
         if not len(cells):
             return
         columns = self.agent.prepare(experience)
-        self.agent.optimizer.set_learning_rate(self.learning_rate(self.steps))
+        self._column_names = list(columns)
+        self.agent.before_update(self.steps)
         for rows, weights in self._draw_minibatches(len(cells)):
-            self._learn(cells[rows], weights, *(column[rows] for column in columns))
+            self._learn(cells[rows], weights, *(column[rows] for column in columns.values()))
             self.updates += 1
-        self.agent.conclude(self.rollout.observations)
+        self.agent.after_update(self.rollout.observations)
 
     def _draw_minibatches(self, count: int) -> Iterator[tuple[Array, Array]]:
         """Rows and their weights."""
@@ -116,14 +116,14 @@ class RolloutLoop:
                 yield rows, weights
 
     def _update_from(self, cells: Tensor, weights: Tensor, *columns: Tensor) -> None:
-        self.agent.update(self.rollout.gather(cells), weights, *columns)
+        self.agent.update(self.rollout.gather(cells), weights, **dict(zip(self._column_names, columns, strict=True)))
 
     def take_metrics(self) -> dict[str, float]:
-        return self.agent.take_metrics(self.steps) | {"learning_rate": self.learning_rate(self.steps)}
+        return self.agent.take_metrics(self.steps)
 
     @property
-    def diverged(self) -> int:
-        return self._actors.diverged
+    def not_restored(self) -> int:
+        return self._actors.not_restored
 
     def close(self) -> None:
         self.capturer.close()

@@ -22,7 +22,7 @@ class Replay:
     or a group at a time, so an environment's next row is always `num_envs` further on.
 
     Frames live on `device`. The few bytes that go with each stay on the host, where drawing a batch is cheap
-    and overlaps with the emulators. So `choose` and `describe` run on the host, and `gather` on the device.
+    and overlaps with the emulators. So `sample_indices` and `describe` run on the host, and `gather` on the device.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Replay:
     def sample(self, count: int) -> Transitions[Tensor]:
         """Random transitions, on the replay's device."""
         return self.gather(
-            Transitions(*(torch.from_numpy(x).to(self.device) for x in self.describe(self.choose(count))))
+            Transitions(*(torch.from_numpy(x).to(self.device) for x in self.describe(self.sample_indices(count))))
         )
 
     def describe(self, starts: Array) -> Transitions[Array]:
@@ -145,7 +145,7 @@ class Replay:
             next_observation=Rows(frames, drawn.next_observation, shape),
         )
 
-    def choose(self, count: int) -> Array:
+    def sample_indices(self, count: int) -> Array:
         """Rows that start transitions, numbered as they were written: uniformly, or by their priorities."""
         if not self.ready:
             raise ValueError(f"too little to sample: add {self._n_step + 2} rows for each environment first")

@@ -84,14 +84,15 @@ class Rollout:
 
     def experience(self) -> Experience:
         row, columns = self.row, self._columns
-        real = ~columns["first"][1 : row + 1]
+        valid = ~columns["first"][1 : row + 1]
         if row > self.steps:
-            real[self.steps :] &= ~np.logical_or.accumulate(self._boundaries()[:-1])
-        cut = np.ones_like(real)
-        cut[:-1] = columns["first"][2 : row + 1]
+            valid[self.steps :] &= ~np.logical_or.accumulate(self._boundaries()[:-1])
+        truncated = np.ones_like(valid)
+        truncated[:-1] = columns["first"][2 : row + 1]
         leaving = (columns[name][:row] for name in ("mask", "action"))
         arriving = (columns[name][1 : row + 1] for name in ("reward", "terminal"))
-        return Experience(columns["outputs"][: row + 1], *leaving, *arriving, cut, real)  # type: ignore[call-arg]
+        outputs, observations = columns["outputs"][: row + 1], self._observations[: row + 1]
+        return Experience(outputs, *leaving, *arriving, truncated, valid, observations)  # type: ignore[call-arg]
 
     def gather(self, cells: Tensor) -> Tensor:
         """The observations in those cells, which are numbered along each row in turn. It may be captured."""

@@ -1,16 +1,17 @@
 """Networks, as `head(encoder(observation))`, with their target copies and optimisers."""
 
 from drl.nets.actor_critic import ActorCriticNetwork
-from drl.nets.egocentric import EgocentricEncoder
-from drl.nets.encoders import MLP, ConvEncoder, Encoder, Flatten, OneHot, he_initialise, orthogonally_initialise
-from drl.nets.grids import Grids
-from drl.nets.impala import ImpalaEncoder
+from drl.nets.encoders.basic import MLP, ConvEncoder, Encoder, Flatten, OneHot, he_initialise, orthogonally_initialise
+from drl.nets.encoders.egocentric import EgocentricEncoder
+from drl.nets.encoders.grids import Grids
+from drl.nets.encoders.impala import ImpalaEncoder
 from drl.nets.linear import LinearValues
 from drl.nets.moments import RunningMoments
 from drl.nets.noise import make_noisy
 from drl.nets.optimizers import SGD, Adam, CentredRMSProp, Optimizer, RAdam, RMSProp
+from drl.nets.policy_network import PolicyNetwork
 from drl.nets.q_heads import CategoricalHead, ImplicitHead, QuantileHead, ScalarHead
-from drl.nets.q_network import QNetwork
+from drl.nets.q_network import QNetwork, ValueNetwork
 from drl.nets.target import TargetNetwork
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "LinearValues",
     "OneHot",
     "Optimizer",
+    "PolicyNetwork",
     "QNetwork",
     "QuantileHead",
     "RAdam",
@@ -37,6 +39,7 @@ __all__ = [
     "RunningMoments",
     "ScalarHead",
     "TargetNetwork",
+    "ValueNetwork",
     "he_initialise",
     "make_noisy",
     "orthogonally_initialise",

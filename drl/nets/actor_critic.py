@@ -1,20 +1,24 @@
 """Observations in; a distribution over actions, and a value, out."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from drl.nets.encoders import Encoder, encode
+from drl.core.records import Array
+from drl.nets.encoders.basic import Encoder, encode
 from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
+from drl.nets.policy_network import PolicyNetwork
 from drl.ops.distributions import Categorical, Distribution, Gaussian
 
 
-class ActorCriticNetwork(nn.Module):
+class ActorCriticNetwork(PolicyNetwork):
     """Two linear heads. The critic's is on `critic_encoder` if there is one, and shares the actor's otherwise.
 
-    With `continuous` actions the policy is a Gaussian whose spread is learned, but is the same in every state.
+    With `continuous` actions the policy is a Gaussian whose standard deviation is learned, and alike in all states.
     With `normalise_rewards` values are in units of `reward_scale(network)`. Without a `critic` they are all 0.
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
@@ -35,6 +39,7 @@ class ActorCriticNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.distribution: Distribution = Gaussian if continuous else Categorical
+        self.output_names = ("action", *["value"] * critic, *["probabilities"] * (not continuous))
         self.observations = observations
         self.reward_sums = RunningMoments() if normalise_rewards else None
         self.encoder, self.critic_encoder = encoder, critic_encoder
@@ -54,9 +59,21 @@ class ActorCriticNetwork(nn.Module):
             features = encode(self.critic_encoder, self._bfloat16 and self.training, observations)
         return parameters, self.critic(features)
 
-    def policy(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The distribution's parameters, without the critic's work."""
-        return self._act(observations, mask)[-1]
+    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        parameters, values = self.heads(observations, mask)
+        outputs = {"action": self.distribution.mode(parameters)}
+        if "value" in self.output_names:
+            outputs["value"] = values[:, 0] * (1 if self.reward_sums is None else self.reward_sums.root_mean_square())
+        if "probabilities" in self.output_names:
+            outputs["probabilities"] = parameters.softmax(1)
+        return outputs
+
+    def best_actions(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.distribution.mode(self._act(observations, mask)[-1])
+
+    def sample_actions(self, observations: Tensor, mask: Tensor | None, rngs: Sequence[np.random.Generator]) -> Array:
+        rows = self._act(observations, mask)[-1].numpy(force=True)
+        return np.concatenate([self.distribution.sample(row[None], rng) for row, rng in zip(rows, rngs, strict=True)])
 
     def _act(self, observations: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         if self.observations is not None:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from drl.core.generators import GENERATOR_TYPES, generator_state, set_generator_state
 from drl.core.records import State
+from drl.runtime.generators import GENERATOR_TYPES, generator_state, set_generator_state
 
 _NUMBERS = (bool, int, float)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from drl.core.records import Array
-from drl.nets.encoders import MLP, Flatten
+from drl.nets.encoders.basic import MLP, Flatten
 from drl.ops.distributional import cross_entropy, project, quantile_loss
 from drl.ops.value_losses import ValueLoss
 
@@ -27,9 +27,9 @@ class ScalarHead(nn.Module):
         """The outputs in a form that can be averaged over a policy's actions."""
         return outputs
 
-    def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
-        """`following` is mixable, in shape [batch, atom]."""
-        return reward.unsqueeze(1) + discount.unsqueeze(1) * following
+    def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
+        """`next_outputs` is mixable, in shape [batch, atom]."""
+        return reward.unsqueeze(1) + discount.unsqueeze(1) * next_outputs
 
     def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
         return loss(outputs.squeeze(1), target.squeeze(1))
@@ -61,8 +61,8 @@ class CategoricalHead(ScalarHead):
     def mixable(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)
 
-    def target(self, reward: Tensor, discount: Tensor, following: Tensor) -> Tensor:
-        return project(super().target(reward, discount, self.support), following, self.support)
+    def target(self, reward: Tensor, discount: Tensor, next_outputs: Tensor) -> Tensor:
+        return project(super().target(reward, discount, self.support), next_outputs, self.support)
 
     def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
         return cross_entropy(outputs, target)

@@ -1,17 +1,18 @@
 """Observations in, a value for each action out."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from drl.nets.encoders import Encoder, encode
+from drl.nets.encoders.basic import Encoder, encode
 from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
+from drl.nets.policy_network import PolicyNetwork
 from drl.nets.q_heads import CategoricalHead, ImplicitHead, ScalarHead
 from drl.ops.distributional import atom_shares
 from drl.ops.masks import masked
 
 
-class QNetwork(nn.Module):
+class QNetwork(PolicyNetwork):
     """An encoder and one linear layer, whose initial weights are PyTorch's times `head_scale`.
 
     `returns` says what that layer's outputs stand for. By default they are the values themselves.
@@ -22,6 +23,7 @@ class QNetwork(nn.Module):
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
 
+    output_names: tuple[str, ...] = ("action", "value", "q_values")
     unit: Tensor | None
 
     def __init__(
@@ -77,6 +79,13 @@ class QNetwork(nn.Module):
             values = values * self.unit
         return values if mask is None else masked(values, mask)
 
+    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        q_values = self(observations, mask)
+        return {"action": q_values.argmax(1), "value": q_values.amax(1), "q_values": q_values}
+
+    def best_actions(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self(observations, mask).argmax(1)
+
     @torch.no_grad()
     def change_unit(self, unit: float, keep_values: bool) -> None:
         """With `keep_values`, the last layer makes up for the change. A categorical head's atoms always do."""
@@ -100,3 +109,12 @@ class QNetwork(nn.Module):
             for parameter in self.head.parameters():
                 parameter.copy_((shares @ parameter.view(self._streams, len(support), -1)).view_as(parameter))
         support.copy_(moved)
+
+
+class ValueNetwork(QNetwork):
+    """Gives v alone, and chooses no action."""
+
+    output_names = ("value",)
+
+    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        return {"value": self(observations)[:, 0]}

@@ -31,7 +31,7 @@ class Categorical:
         return value_of(log_probs, actions), -(log_probs.exp() * log_probs).sum(1)
 
     @staticmethod
-    def mode(logits: Array) -> Array:
+    def mode(logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
     @staticmethod

@@ -10,6 +10,8 @@ from drl.core.mdp import FiniteMDP, reachable
 from drl.core.records import Array
 from drl.problems.layouts import CHARGER, EXIT, MINE, START, WALL
 
+MOST_CELLS_PLANNED_UNASKED = 10_000  # a larger maze takes too long to plan for a mere note
+
 ACTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 
 

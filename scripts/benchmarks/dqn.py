@@ -76,7 +76,7 @@ def emulator_speed(num_envs: int) -> float:
     import numpy as np
 
     from drl.envs import AtariVector
-    from drl.run.machine import usable_cores
+    from drl.runtime.machine import usable_cores
 
     size, threads = num_envs // 2, max(1, usable_cores() // 2)
     groups = [AtariVector("pong", size, protocol="classic", threads=threads) for _ in range(2)]
@@ -150,8 +150,8 @@ def full_replay() -> str:
 
     from drl.envs import AtariVector
     from drl.memory import Replay
-    from drl.run.checkpoint import Checkpoints
-    from drl.run.machine import usable_cores
+    from drl.runtime.machine import usable_cores
+    from drl.storage.checkpoint import Checkpoints
 
     envs = AtariVector("seaquest", 16, threads=usable_cores())
     envs.reset(range(16))

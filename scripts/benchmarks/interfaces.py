@@ -91,7 +91,7 @@ def long_runs() -> str:
     import psutil
 
     import drl
-    from drl.run.training import Training
+    from drl.training.trainer import Training
 
     lines, held, save = "", [], Training._save
 

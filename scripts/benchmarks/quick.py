@@ -22,7 +22,7 @@ Row = Callable[[], Iterator[str]]
 
 
 def check(device: str) -> Iterator[str]:
-    from drl.results.check import Bench, run_checks
+    from drl.diagnostics import Bench, run_checks
 
     yield from map(str, run_checks(Bench(device)))
 

@@ -9,14 +9,14 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.processes import command_seconds
-from drl.results.atari import game_set, human_normalised
-from drl.results.histories import read_histories
-from drl.run import machine
-from drl.run.config import Config
-from drl.run.events import EventLog
-from drl.run.folder import RunFolder
-from drl.run.request import Request
-from drl.run.training import Record
+from drl.config.schema import Config
+from drl.experiments.request import Request
+from drl.reports.atari import game_set, human_normalised
+from drl.reports.histories import read_histories
+from drl.runtime import machine
+from drl.storage.events import EventLog
+from drl.storage.folder import RunFolder
+from drl.training.trainer import Record
 
 _EPISODES = 5000
 _EPISODES_PER_LOG = 5
@@ -34,7 +34,7 @@ def write_run(path: Path, config: Config, generator: np.random.Generator) -> Non
     scores = (skill + generator.normal(0, 0.1, _EPISODES) - random_play) / (one_point - random_play)
     metrics = dict.fromkeys(["train/loss", "train/q", "train/epsilon", "speed/steps_per_second"], 1.0)
     clock = count(0, generator.uniform(1, 1.2))
-    with patch("drl.run.events.time", time=lambda: next(clock)), closing(EventLog(path, 0)) as log:
+    with patch("drl.storage.events.time", time=lambda: next(clock)), closing(EventLog(path, 0)) as log:
         for episode, (step, score) in enumerate(zip(progress * config.steps, scores, strict=True)):
             log.scalars(int(step), {"episode/return": score, "episode/length": config.steps / _EPISODES})
             if episode % _EPISODES_PER_LOG == 0:

@@ -13,7 +13,7 @@ DISTRIBUTIONAL_RECIPES = ("c51", "qr-dqn", "iqn", "rainbow", "dqn-fast")
 def scores(recipes: Iterable[str], envs: Iterable[str], seeds: int, episodes: int = 30, **settings: Any) -> str:
     """The last policy's mean over new episodes, and the last tenth of training's, for each seed."""
     import drl
-    from drl.run.events import read_curve
+    from drl.storage.events import read_curve
 
     lines = [""]
     for env, recipe in ((env, recipe) for env in envs for recipe in recipes):

@@ -1,0 +1,85 @@
+"""What every deep agent has: a network, its optimiser and learning rate, metrics, and a state that can be saved."""
+
+from typing import Any
+
+from torch import Tensor
+
+from drl.agents.metrics import Metrics
+from drl.agents.state import attributes_state, load_attributes
+from drl.core.errors import UserError
+from drl.core.records import State
+from drl.core.schedules import Schedule
+from drl.nets import Optimizer, PolicyNetwork
+from drl.nets.modes import Modes
+from drl.nets.moments import reward_scale
+
+_IN_REWARD_UNITS = ("q", "value")
+
+
+class Agent:
+    """The base of `ReplayAgent` and `RolloutAgent`.
+
+    A checkpoint holds the agent's attributes: modules, optimisers and anything else with a `state_dict`, tensors,
+    arrays, numbers, random generators, and lists, sets and dicts of plain values.
+
+    Args:
+        network: It rests in evaluation mode, and is in training mode for gradient steps only.
+        optimizer: Of the network's parameters.
+        learning_rate: The optimiser's rate at each environment step. With None, the optimiser keeps its own.
+        metrics: The names of the values that a subclass gives to `self._metrics.add`.
+    """
+
+    def __init__(
+        self,
+        network: PolicyNetwork,
+        optimizer: Optimizer,
+        learning_rate: Schedule | None = None,
+        metrics: tuple[str, ...] = (),
+    ) -> None:
+        self.network, self.optimizer, self.learning_rate = network, optimizer, learning_rate
+        self.device = optimizer.parameters[0].device
+        self._modes = Modes(network)
+        self._metrics = Metrics(metrics, self.device)
+
+    @property
+    def actor(self) -> PolicyNetwork:
+        """The network that chooses the actions. It is the one that is evaluated, and saved as the policy."""
+        return self.network
+
+    def before_update(self, steps: int) -> None:
+        """Runs on the host, so it is the place for schedules. `steps` counts environment steps."""
+        if self.learning_rate is not None:
+            self.optimizer.set_learning_rate(self.learning_rate(steps))
+
+    def log(self, name: str, values: Tensor | float) -> None:
+        """Adds the mean of `values` to the curve `train/NAME`. It does not wait for the device."""
+        self._metrics.add_mean(name, values)
+
+    def take_metrics(self, steps: int) -> dict[str, float]:
+        """Means since the last call, and the schedules' values at this step."""
+        scale = reward_scale(self.network)
+        means = {name: mean * (scale if name in _IN_REWARD_UNITS else 1) for name, mean in self._metrics.take().items()}
+        return means if self.learning_rate is None else means | {"learning_rate": self.learning_rate(steps)}
+
+    def state_dict(self) -> State:
+        return attributes_state(self._own_attributes())
+
+    def load_state_dict(self, state: State) -> None:
+        load_attributes(self, state, self.device)
+
+    def _own_attributes(self) -> dict[str, Any]:
+        """Without the network's layers, which are saved with the network."""
+        layers = {id(layer) for layer in self.network.modules() if layer is not self.network}
+        return {name: value for name, value in vars(self).items() if id(value) not in layers}
+
+
+def with_auxiliary(losses: Tensor, auxiliary: Tensor | None) -> Tensor:
+    """Their sum. Broadcasting would quietly turn losses in shape [batch, 1] into a table."""
+    if auxiliary is None:
+        return losses
+    if auxiliary.shape not in ((), losses.shape):
+        raise UserError(
+            f"auxiliary_losses must return one loss for each transition, in shape {tuple(losses.shape)}, "
+            f"or one number. It returned the shape {tuple(auxiliary.shape)}."
+        )
+    return losses + auxiliary

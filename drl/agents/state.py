@@ -1,0 +1,116 @@
+"""Saving an agent's attributes, so that a subclass resumes exactly without code of its own."""
+
+import json
+import logging
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from drl.core.records import State
+from drl.nets import TargetNetwork
+from drl.nets.attributes import attribute_state, load_attribute_state
+from drl.runtime.generators import GENERATOR_TYPES, generator_state, set_generator_state
+
+_CONTAINERS = (list, dict, set, deque)
+_warned: set[str] = set()
+
+
+def attributes_state(attributes: Mapping[str, Any]) -> State:
+    """Of parts that have a `state_dict`, tensors, arrays, numbers, generators, and containers of plain values."""
+    state: State = {}
+    for name, value in attributes.items():
+        if _is_stateful(value):
+            state[name] = value.state_dict()
+            if (module := _module_of(value)) is not None:
+                state[f"{name}.attributes"] = attribute_state(module)
+        elif isinstance(value, Tensor | np.ndarray | int | float):
+            state[name] = value
+        elif isinstance(value, np.number):
+            state[name] = np.asarray(value)
+        elif type(value) in GENERATOR_TYPES:
+            state[name] = generator_state(value)
+        elif isinstance(value, _CONTAINERS):
+            state |= _container_state(name, value)
+    return state
+
+
+def load_attributes(owner: Any, state: State, device: torch.device) -> None:
+    """Writes in place where it can, since a captured graph keeps the addresses of its tensors."""
+    for name, saved in state.items():
+        if "." in name:
+            continue
+        value = getattr(owner, name, None)
+        if _is_stateful(value):
+            value.load_state_dict(saved)  # type: ignore[union-attr]
+            if (module := _module_of(value)) is not None:
+                load_attribute_state(module, state.get(f"{name}.attributes", {}))
+        elif type(value) in GENERATOR_TYPES:
+            set_generator_state(value, saved)
+        elif isinstance(saved, str):
+            _load_container(owner, name, json.loads(saved, object_hook=_from_tagged))
+        elif isinstance(saved, Tensor) and isinstance(value, Tensor) and value.shape == saved.shape:
+            value.detach().copy_(saved)
+        else:
+            setattr(owner, name, saved.to(device) if isinstance(saved, Tensor) else saved)
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _module_of(value: Any) -> nn.Module | None:
+    return value.network if isinstance(value, TargetNetwork) else value if isinstance(value, nn.Module) else None
+
+
+def _container_state(name: str, container: Any) -> State:
+    try:
+        return {name: json.dumps(_tagged(container))}
+    except TypeError as error:
+        if name not in _warned:
+            _warned.add(name)
+            logging.getLogger("drl").warning(
+                "The agent's %s holds %s, which a checkpoint cannot, so a resume will not be exact. Keep it in a "
+                "tensor or a module, or in an object with state_dict and load_state_dict.", name, error,
+            )  # fmt: skip
+        return {}
+
+
+def _load_container(owner: Any, name: str, items: Any) -> None:
+    """Refills the one that exists, which keeps a Counter a Counter, and a deque's limit."""
+    if not isinstance(container := getattr(owner, name, None), _CONTAINERS):
+        setattr(owner, name, items)
+        return
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+def _tagged(value: Any) -> Any:
+    """JSON has no tuples, sets or bytes, and only text as keys."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, int | float | str | None):
+        return value
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, dict):
+        return {"dict": [[_tagged(key), _tagged(entry)] for key, entry in value.items()]}
+    if isinstance(value, list | deque):
+        return list(map(_tagged, value))
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_tagged, value))}
+    if isinstance(value, set):
+        return {"set": sorted(map(_tagged, value), key=repr)}
+    raise TypeError(f"a {type(value).__name__}")
+
+
+def _from_tagged(tagged: dict[str, Any]) -> Any:
+    ((kind, contents),) = tagged.items()
+    readers: dict[str, Any] = {"bytes": bytes.fromhex, "dict": dict, "tuple": tuple, "set": set}
+    return readers[kind](contents)

@@ -1,0 +1,24 @@
+"""An algorithm has its settings, and builds its network and its trainer. Users' algorithms subclass these."""
+
+from drl.algorithms.actor_critic import ActorCriticAlgorithm
+from drl.algorithms.base import Algorithm, Resources, Trainer
+from drl.algorithms.deep import DeepAlgorithm
+from drl.algorithms.dqn import DQNAlgorithm
+from drl.algorithms.pqn import PQNAlgorithm
+from drl.algorithms.replay import ReplayAlgorithm, ReplayUpdateSettings
+from drl.algorithms.rollout import RolloutAlgorithm
+from drl.config.types import Section
+
+__all__ = [
+    "ActorCriticAlgorithm",
+    "Algorithm",
+    "DQNAlgorithm",
+    "DeepAlgorithm",
+    "PQNAlgorithm",
+    "ReplayAlgorithm",
+    "ReplayUpdateSettings",
+    "Resources",
+    "RolloutAlgorithm",
+    "Section",
+    "Trainer",
+]

@@ -1,0 +1,129 @@
+"""What the rest of drl knows of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+import torch
+from pydantic import model_validator
+
+from drl.config.overrides import Settings, merge
+from drl.config.schema import Config
+from drl.core.errors import UserError
+from drl.core.seeds import Stream, generator
+from drl.envs import EnvSource, Spaces
+from drl.loops import Loop
+from drl.nets import PolicyNetwork
+from drl.runtime import machine
+from drl.runtime.generators import seeded_globals
+
+# Each rule has: whether some settings have no effect, their keys with spaces between, and the reason.
+IdleRules: TypeAlias = Iterator[tuple[bool, str, str]]
+
+PROCESS_BYTES = 500_000_000  # Python with PyTorch, and what saving holds for a moment
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a trainer is built with."""
+
+    source: EnvSource  # makes the environments
+    cores: int = 1
+    follow: Callable[[Any, Any], Any] | None = None  # the `act` of the algorithm's `policy_to_follow`
+
+
+@dataclass
+class Trainer:
+    """An algorithm's parts, ready to run."""
+
+    loop: Loop
+    network: Callable[[], PolicyNetwork]  # the policy's, with the weights as they are now
+    device: torch.device
+    torch_threads: int = 1
+    checkpoint_bytes: int = 0  # a generous estimate
+    notes: tuple[str, ...] = ()  # for the user, as the run starts
+
+
+class Algorithm(Config, ABC):
+    """An algorithm with the settings of one run. Its fields are the settings, and are checked by pydantic.
+
+    A subclass adds fields for its own settings, and may set these class attributes:
+
+    Attributes:
+        base_recipe: The built-in recipe that supplies the settings that the user leaves out.
+        defaults: Changes to that recipe, such as `{"dqn": {"n_step": 3}}`.
+        capturable: Whether a user's algorithm obeys the rules of capture.
+        can_sample: Whether its network has `sample_actions`.
+        learns_to_act: False if it only learns the values of a given policy.
+    """
+
+    base_recipe: ClassVar[str | None] = None
+    defaults: ClassVar[Settings] = {}
+    capturable: ClassVar[bool] = False
+    can_sample: ClassVar[bool] = False
+    learns_to_act: ClassVar[bool] = True
+
+    @abstractmethod
+    def build_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
+        """An untrained network on the CPU. `bfloat16` says that its convolutions should train in that precision."""
+
+    @abstractmethod
+    def build_trainer(self, resources: Resources) -> Trainer:
+        """The agent, its memory, its environments and the loop that joins them."""
+
+    def initial_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
+        """`build_network`, with weights that depend only on the run's seed."""
+        # Layers draw from the global generators, which are the caller's. On one thread, no rounding depends on the CPU.
+        with seeded_globals(generator(self.seed, Stream.INITIALISATION, 1)), machine.torch_settings(1, tf32=False):
+            torch.default_generator.manual_seed(int(generator(self.seed, Stream.INITIALISATION).integers(2**63)))
+            return self.build_network(spaces, bfloat16).float()
+
+    def blank_network(self, spaces: Spaces) -> PolicyNetwork:
+        """A network whose weights are about to be loaded."""
+        return self.initial_network(spaces)
+
+    @classmethod
+    def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
+        """The settings, with what `auto` and the missing ones mean for this environment. The user chose the `given`."""
+        is_auto = isinstance(features := settings["features"], dict) and features["kind"] == "auto"
+        return merge(settings, {"features": {"kind": "raw"}}) if is_auto else settings
+
+    def idle_rules(self, spaces: Spaces) -> IdleRules:
+        """Settings that are valid, but have no effect beside the others. A recipe may hold them, and a user may not."""
+        yield self.goal.score == np.inf, "goal.every_steps", "without a goal.score"
+
+    def host_bytes(self, source: EnvSource) -> int:
+        """A generous estimate of the run's host memory, for a sweep to reserve. A user's environment is left out."""
+        return PROCESS_BYTES
+
+    @property
+    def policy_to_follow(self) -> str | None:
+        """The file of a policy that acts in place of this algorithm's network."""
+        return None
+
+    @property
+    def shares_frames(self) -> bool:
+        """Whether it takes a wrapped Atari game's frames one at a time, and stacks them itself."""
+        return False
+
+    def verdict(self, network: PolicyNetwork, source: EnvSource, score: float | None) -> str | None:
+        """What to tell the user about a finished run, whose last evaluation gave `score`."""
+        return None
+
+    @model_validator(mode="after")
+    def _shared_settings_apply(self) -> Self:
+        if self.eval.sample and not self.can_sample:
+            raise ValueError("eval.sample is for policy gradients. Q agents have eval.epsilon")
+        if self.life_loss_ends_episode and self.protocol == "none":
+            raise ValueError("life_loss_ends_episode is for deep agents on Atari")
+        return self
+
+
+def require_discrete_actions(settings: Settings, source: EnvSource) -> None:
+    if source.spaces.continuous:
+        raise UserError(
+            f"{settings['recipe']} needs a Discrete action space, and {source.name} has "
+            f"{source.spaces.actions.space}. These take continuous actions: ppo, a2c, a3c and reinforce."
+        )

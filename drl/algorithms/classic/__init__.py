@@ -1,0 +1,1 @@
+"""The textbook algorithms, on a table or on linear features."""

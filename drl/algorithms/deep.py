@@ -1,0 +1,206 @@
+"""What every algorithm that trains a network by gradient descent shares: encoders, an optimiser and environments."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Self
+
+import numpy as np
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from drl import nets
+from drl.algorithms import devices
+from drl.algorithms.base import PROCESS_BYTES, Algorithm, IdleRules
+from drl.algorithms.encoders import build_features, feature_rules, own_encoder, resolved_features
+from drl.config import sections
+from drl.config.overrides import Settings, merge, read_count
+from drl.config.plugins import locate, part_names
+from drl.core.errors import UserError
+from drl.core.seeds import Stream, generator
+from drl.core.spelling import option
+from drl.envs import EnvSource, ResumableEnvs, Spaces
+from drl.nets.encoders.impala import SpectralConv
+from drl.nets.sizes import training_bytes
+from drl.runtime import machine
+
+_FEWEST_ENVS_FOR_TWO_GROUPS = 32
+_ATARI_COMPRESSION = 4  # what the check of free disk assumes; games usually do far better
+_CUDA_BYTES = 1_500_000_000  # an allowance for CUDA's libraries, which also load into the host's memory
+_EMULATOR_BYTES = 10_000_000
+_ADAPTIVE_OPTIMIZERS: dict[str, Callable[..., nets.Optimizer]] = {
+    "adam": nets.Adam,
+    "radam": nets.RAdam,
+    "rmsprop": nets.CentredRMSProp,
+    "rmsprop-uncentred": nets.RMSProp,
+}
+
+
+class DeepAlgorithm(Algorithm):
+    network: Annotated[str, sections.built_in_or_own("tabular", "linear", "mlp", "cnn", "impala")]
+    model: sections.Model
+    optimizer: sections.Optimizer
+    envs: sections.Envs
+
+    @property
+    def has_own_network(self) -> bool:
+        return ":" in self.network
+
+    @property
+    def convolves(self) -> bool:
+        return self.network in ("cnn", "impala")
+
+    @property
+    def shares_frames(self) -> bool:
+        return self.envs.share_frames
+
+    @property
+    def obeys_capture(self) -> bool:
+        """Capture would freeze the Python in a user's algorithm, network or loss, so each has to ask for it."""
+        return all(getattr(locate(name), "capturable", False) for name in part_names(self.model_dump()))
+
+    def build_encoder(self, spaces: Spaces, hidden: list[int] | None = None) -> nets.Encoder:
+        """The encoder that `network` and `model` describe. `hidden` replaces `model.hidden`."""
+        if self.has_own_network:
+            return own_encoder(self.network, spaces)
+        if self.convolves and spaces.kind != "image":
+            raise UserError(
+                f"The {self.network} network needs image observations, not {spaces}. Use {option('network', 'auto')}."
+            )
+        model, encoder = self.model, self.build_convolutions(spaces) if self.convolves else build_features(self, spaces)
+        if self.network not in ("tabular", "linear"):
+            sizes = model.hidden if hidden is None else hidden
+            encoder = nets.MLP(encoder, sizes, model.layer_norm, tanh=model.activation == "tanh")
+        self.initialise(encoder)
+        return encoder
+
+    def build_convolutions(self, spaces: Spaces) -> nets.Encoder:
+        model, centred, scale = self.model, self.model.centre_filters, spaces.scale * self.features.scale
+        if self.network == "cnn":
+            return nets.ConvEncoder(spaces.shape, model.channels, scale, centred, model.conv_norm)
+        return nets.ImpalaEncoder(
+            spaces.shape, model.width, scale, spectral_norm=model.spectral_norm, pool=model.pool, centred=centred
+        )
+
+    def initialise(self, layers: torch.nn.Module) -> None:
+        """Gives them the weights that `model.init` names."""
+        if self.model.init != "torch":
+            (nets.he_initialise if self.model.init == "he" else nets.orthogonally_initialise)(layers)
+        for layer in layers.modules():
+            if isinstance(layer, SpectralConv):
+                layer.refine()
+
+    def blank_network(self, spaces: Spaces) -> nets.PolicyNetwork:
+        """Making the weights orthogonal would take most of the time to load."""
+        return self.model_copy(update={"model": self.model.model_copy(update={"init": "torch"})}).initial_network(
+            spaces
+        )
+
+    def network_on(self, spaces: Spaces, device: torch.device) -> nets.PolicyNetwork:
+        """The initial network, on the device and at the precision that it will train with."""
+        if not part_names(self.model_dump(include={"algorithm", "network"})):  # a user's may not build without memory
+            with torch.device("meta"):  # to learn its size without allocating it
+                needed = training_bytes(self.initial_network(spaces))
+            machine.require_memory("network", needed, machine.free_host_bytes(), "model.hidden")
+        bfloat16 = self.convolves and devices.uses_bfloat16(self.machine.precision, device, spaces)
+        return self.initial_network(spaces, bfloat16).to(device)
+
+    def build_optimizer(self, parameters: Iterable[Tensor]) -> nets.Optimizer:
+        """The one that the section `optimizer` describes."""
+        settings = self.optimizer
+        rate = self.schedule(settings.learning_rate)(0)
+        if settings.kind == "sgd":
+            return nets.SGD(parameters, rate)
+        return _ADAPTIVE_OPTIMIZERS[settings.kind](parameters, rate, settings.eps)
+
+    def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
+        """The keywords that the algorithm's agent is built with, for a subclass of that agent to pass on."""
+        network = self.network_on(spaces, device)
+        return {
+            "network": network,
+            "optimizer": self.build_optimizer(network.parameters()),
+            "learning_rate": self.schedule(self.optimizer.learning_rate),
+            "max_gradient_norm": self.optimizer.max_gradient_norm,
+        }
+
+    def build_groups(self, source: EnvSource, cores: int) -> list[ResumableEnvs]:
+        groups, processes = self.envs.groups, self.machine.env_processes
+        return [
+            ResumableEnvs(
+                source.vector(len(members), threads=math.ceil(cores / groups), processes=math.ceil(processes / groups)),
+                generator(self.seed, Stream.ENVIRONMENTS, index),
+                self.envs.reseed_steps,
+                self.envs.reseed_wait_steps,
+            )
+            for index, members in enumerate(np.array_split(range(self.num_envs), groups))
+        ]
+
+    def checkpoint_bytes(self, network: torch.nn.Module, frame_bytes: int) -> int:
+        weights = sum(parameter.nbytes for parameter in network.parameters())
+        return frame_bytes // (1 if self.protocol == "none" else _ATARI_COMPRESSION) + 10 * weights
+
+    def host_bytes(self, source: EnvSource) -> int:
+        total = (1 + self.machine.env_processes) * PROCESS_BYTES
+        total += self.num_envs * _EMULATOR_BYTES if source.protocol else 0
+        if self.device == "cuda":
+            return total + _CUDA_BYTES
+        return total + self.learning_bytes(self.network_on(source.spaces, torch.device("cpu")), source.spaces)
+
+    def learning_bytes(self, network: nets.PolicyNetwork, spaces: Spaces) -> int:
+        """What the updates take on their device."""
+        return training_bytes(network)
+
+    @classmethod
+    def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
+        spaces, network = source.spaces, settings["network"]
+        features = resolved_features(settings, spaces, prefers_one_hot=network == "tabular", otherwise="raw")
+        if network == "auto":
+            network = {"discrete": "linear", "vector": "mlp", "image": "cnn"}[spaces.kind]
+        # While one group is served the other emulates. With few environments the extra calls cost more.
+        many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
+        groups = 2 if source.protocol and settings["sized_for"] == "cuda" and many_envs else 1
+        return merge({"envs": {"groups": groups}}, settings, {"network": network, "features": features})
+
+    def idle_rules(self, spaces: Spaces) -> IdleRules:
+        yield from super().idle_rules(spaces)
+        yield from feature_rules(kind := self.features.kind, self.convolves)
+        own, network = self.has_own_network, f"with the network {self.network}"
+        layered = self.network == "mlp" or self.convolves
+        yield self.convolves and kind != "raw", "features.kind", network
+        yield not self.model.hidden, "model.activation model.layer_norm", "without model.hidden"
+        yield not layered, "model.activation", network
+        yield not (layered or self.head_has_layers), "model.hidden model.layer_norm", network
+        yield not (layered or self.head_has_layers or self.init_scales_head), "model.init", network
+        yield self.network != "cnn", "model.channels model.conv_norm", network
+        yield not self.convolves, "model.centre_filters", network
+        yield own, "features.scale features.edges features.bounds features.tiles features.tilings", network
+        yield own and kind in ("boxes", "tiles"), "features.kind", network
+        yield not self.convolves and self.machine.precision == "bfloat16", "machine.precision", network
+        yield self.protocol == "none", "envs.share_frames", "away from Atari"
+        yield self.optimizer.kind == "sgd", "optimizer.eps", "with optimizer.kind=sgd"
+
+    @property
+    def head_has_layers(self) -> bool:
+        """Whether `model.hidden` shapes layers after the encoder."""
+        return False
+
+    @property
+    def init_scales_head(self) -> bool:
+        return self.model.init == "he" and self.network != "tabular"
+
+    @property
+    def q_head_scale(self) -> float:
+        """Of a Q-network's initial last layer. A table starts at 0."""
+        return 0.0 if self.network == "tabular" else 0.1 if self.init_scales_head else 1.0
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.envs.groups > self.num_envs:
+            raise ValueError("envs.groups cannot be more than num_envs")
+        if self.log.updates:
+            raise ValueError(
+                "log.updates, which explains each update, is for one-step classic agents, such as q-learning"
+            )
+        if self.network != "impala" and (self.model.width > 1 or self.model.spectral_norm or self.model.pool):
+            raise ValueError(f"model.width, model.spectral_norm and model.pool are for {option('network', 'impala')}")
+        return self

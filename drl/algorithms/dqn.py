@@ -1,0 +1,176 @@
+"""DQN and its variants: C51, QR-DQN, IQN and Rainbow are settings of it."""
+
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import BeforeValidator, Field, model_validator
+
+from drl import nets
+from drl.agents import DQN, EpsilonGreedy, HeldExploration
+from drl.agents.reward_scaling import ReturnRange
+from drl.algorithms.base import IdleRules, require_discrete_actions
+from drl.algorithms.encoders import needs_bias
+from drl.algorithms.losses import value_loss
+from drl.algorithms.replay import ReplayAlgorithm, ReplayUpdateSettings
+from drl.config import sections
+from drl.config.overrides import Settings
+from drl.config.plugins import PART_NAME
+from drl.config.types import Level, Positive, Probability, Ramp, listed
+from drl.core.errors import UserError
+from drl.core.spelling import option
+from drl.envs import EnvSource, Spaces
+from drl.nets.encoders.egocentric import SMALLEST_SIDE
+from drl.ops.value_losses import Munchausen
+
+
+class DQNSettings(ReplayUpdateSettings, sections.EpsilonGreedy):
+    target_sync_steps: Positive
+    target_mix: Annotated[Probability, Field(gt=0)] = 1.0
+    double: bool = False
+    normalise_rewards: bool = False
+    explore_hold_steps: Annotated[Positive, Field(le=1000)] = 1
+    act_with_target: bool = False
+    advantage_weight: Annotated[Probability, Field(lt=1)] = 0.0
+    egocentric: bool = False
+    inverse_weight: Level = 1.2
+    head_gain: Annotated[Level, Field(ge=0.001, le=1000)] = 1.0
+    loss: Annotated[str, sections.built_in_or_own("huber", "squared")] = "huber"
+    head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
+    atoms: Annotated[Positive, Field(ge=2, le=512)] = 51
+    value_range: Annotated[list[sections.Finite], BeforeValidator(listed)] = []
+    quantiles: Annotated[Positive, Field(ge=2, le=512)] = 32
+    kappa: Level = 1.0
+    noisy: bool = False
+    noisy_std: Annotated[Level, Field(gt=0)] = 0.5
+    munchausen: bool = False
+    munchausen_weight: Probability = 0.9
+    munchausen_temperature: Annotated[Level, Field(ge=1e-6)] = 0.03
+
+    @model_validator(mode="after")
+    def _switches_combine(self) -> Self:
+        if self.value_range and (len(self.value_range) != 2 or self.value_range[0] >= self.value_range[1]):
+            raise ValueError("value_range must be the lowest return and then the highest")
+        if self.advantage_weight and self.head == "categorical":
+            raise ValueError("advantage_weight must be 0 with the categorical head, which has munchausen for that")
+        if self.head != "scalar" and PART_NAME.fullmatch(self.loss):
+            raise ValueError(f"loss can be your own only with the scalar head. The {self.head} head has one of its own")
+        return self
+
+
+class DQNAlgorithm(ReplayAlgorithm):
+    base_recipe = "dqn"
+    section = "dqn"
+    dqn: DQNSettings
+
+    @property
+    def is_egocentric(self) -> bool:
+        return self.dqn.egocentric and self.network == "cnn"
+
+    @property
+    def head_has_layers(self) -> bool:
+        return self.dqn.head == "implicit"
+
+    def build_network(self, spaces: Spaces, bfloat16: bool = False) -> nets.QNetwork:
+        dqn, hidden = self.dqn, self.model.hidden
+        # An implicit head takes over the last hidden layer, unless it would then be scaling the raw observation.
+        takes_a_layer = self.head_has_layers and (self.convolves or self.has_own_network or len(hidden) > 1)
+        encoder = self.build_encoder(spaces, hidden[:-1] if takes_a_layer else hidden)
+        network = nets.QNetwork(
+            encoder,
+            spaces.num_actions,
+            returns=self._build_head(encoder, hidden[-1:] if takes_a_layer else []),
+            dueling=self.model.dueling,
+            bias=needs_bias(encoder),
+            head_scale=self.q_head_scale,
+            head_gain=1.0 if self.network in ("tabular", "linear") else dqn.head_gain,
+            has_unit=dqn.normalise_rewards,
+            bfloat16=bfloat16,
+        )
+        if dqn.noisy:
+            nets.make_noisy(network, dqn.noisy_std)
+        return network
+
+    def build_convolutions(self, spaces: Spaces) -> nets.Encoder:
+        if not self.is_egocentric:
+            return super().build_convolutions(spaces)
+        if min(spaces.shape[1:]) < SMALLEST_SIDE:
+            raise UserError(f"dqn.egocentric needs {SMALLEST_SIDE} pixels a side, not {spaces}. Set it to false.")
+        model, scale = self.model, spaces.scale * self.features.scale
+        return nets.EgocentricEncoder(spaces.shape, spaces.num_actions, model.channels, scale, model.centre_filters)
+
+    def _build_head(self, encoder: nets.Encoder, hidden: list[int]) -> nets.ScalarHead:
+        dqn = self.dqn
+        if dqn.head == "categorical":
+            reach = 100 if self.protocol == "none" else 10  # Atari's rewards are clipped and sparse
+            lowest, highest = dqn.value_range or (-reach, reach)
+            return nets.CategoricalHead(dqn.atoms, lowest, highest, movable=dqn.normalise_rewards)
+        if dqn.head == "quantile":
+            return nets.QuantileHead(dqn.quantiles, dqn.kappa)
+        if dqn.head == "implicit":
+            head = nets.ImplicitHead(encoder.features, hidden, dqn.quantiles, dqn.kappa, self.model.layer_norm)
+            self.initialise(head.hidden)
+            return head
+        return nets.ScalarHead()
+
+    def build_agent(self, spaces: Spaces, device: torch.device) -> DQN:
+        return DQN(**self.agent_arguments(spaces, device))
+
+    def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
+        dqn = self.dqn
+        return super().agent_arguments(spaces, device) | {
+            "batch_size": dqn.batch_size,
+            "loss": value_loss(dqn.loss),
+            "double": dqn.double,
+            "munchausen": Munchausen(dqn.munchausen_temperature, dqn.munchausen_weight) if dqn.munchausen else None,
+            "advantage_weight": dqn.advantage_weight,
+            "inverse_weight": dqn.inverse_weight,
+            "target_mix": dqn.target_mix,
+            "target_sync_updates": max(1, round(dqn.target_sync_steps / dqn.update_every_steps)),
+            "act_with_target": dqn.act_with_target,
+            "exploration": self._build_exploration(),
+            "return_range": self._return_range(),
+        }
+
+    def _build_exploration(self) -> EpsilonGreedy:
+        setting, warmup, hold_steps = self.dqn.epsilon, self.dqn.warmup_steps, self.dqn.explore_hold_steps
+        if isinstance(setting, Ramp) and isinstance(setting.over, str):
+            # A share of a short budget could be over before the first update.
+            setting = setting.model_copy(update={"over": max(setting.steps(self.horizon_steps), 2 * warmup)})
+        if hold_steps > 1:
+            return HeldExploration(self.schedule(setting), warmup, self.num_envs, hold_steps)
+        return EpsilonGreedy(self.schedule(setting), warmup)
+
+    def _return_range(self) -> ReturnRange | None:
+        """Atoms find their own range, unless the user gave one or Atari's published range applies."""
+        dqn, is_published = self.dqn, self.protocol != "none" and self.clip_rewards
+        if dqn.head != "categorical" or not dqn.normalise_rewards or dqn.value_range or is_published:
+            return None
+        # Undiscounted sums that go on across time limits would grow without end.
+        return ReturnRange(self.num_envs, self.gamma if self.gamma < 1 else 1 - 1 / self.max_episode_steps)
+
+    @classmethod
+    def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
+        require_discrete_actions(settings, source)
+        return super().resolve(settings, source, given)
+
+    def idle_rules(self, spaces: Spaces) -> IdleRules:
+        yield from super().idle_rules(spaces)
+        dqn, head, network = self.dqn, f"with dqn.head={self.dqn.head}", f"with the network {self.network}"
+        yield dqn.head != "scalar", "dqn.loss", head
+        yield dqn.head != "categorical", "dqn.atoms dqn.value_range", head
+        yield dqn.head not in ("quantile", "implicit"), "dqn.quantiles dqn.kappa", head
+        yield not dqn.noisy, "dqn.noisy_std", "without dqn.noisy"
+        yield not dqn.munchausen, "dqn.munchausen_weight dqn.munchausen_temperature", "without dqn.munchausen"
+        yield self.network != "cnn", "dqn.egocentric", network
+        yield not self.is_egocentric, "dqn.inverse_weight", "without dqn.egocentric"
+        yield self.is_egocentric, "model.conv_norm", "with dqn.egocentric"
+        yield self.network in ("tabular", "linear"), "dqn.head_gain", network
+
+    @model_validator(mode="after")
+    def _head_has_features(self) -> Self:
+        if self.head_has_layers and (self.network in ("tabular", "linear") or not self.model.hidden):
+            raise ValueError(
+                f"dqn.head=implicit needs hidden layers, which this {self.network} network lacks. "
+                f"Use {option('network', 'mlp')}, or dqn.head=quantile"
+            )
+        return self

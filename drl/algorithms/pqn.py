@@ -1,0 +1,47 @@
+"""PQN: Q(λ) on fresh rollouts."""
+
+from typing import Annotated, Any
+
+import torch
+
+from drl import nets
+from drl.agents import PQN
+from drl.algorithms.base import require_discrete_actions
+from drl.algorithms.encoders import needs_bias
+from drl.algorithms.losses import value_loss
+from drl.algorithms.rollout import RolloutAlgorithm
+from drl.config import sections
+from drl.config.overrides import Settings
+from drl.envs import EnvSource, Spaces
+
+
+class PQNSettings(sections.EpsilonGreedy):
+    loss: Annotated[str, sections.built_in_or_own("huber", "squared")] = "squared"
+
+
+class PQNAlgorithm(RolloutAlgorithm):
+    base_recipe = "pqn"
+    pqn: PQNSettings
+
+    def build_network(self, spaces: Spaces, bfloat16: bool = False) -> nets.QNetwork:
+        return nets.QNetwork(
+            encoder := self.build_encoder(spaces),
+            spaces.num_actions,
+            dueling=self.model.dueling,
+            bias=needs_bias(encoder),
+            head_scale=self.q_head_scale,
+            normalise_rewards=self.rollout.normalise_rewards,
+            bfloat16=bfloat16,
+        )
+
+    def build_agent(self, spaces: Spaces, device: torch.device) -> PQN:
+        return PQN(**self.agent_arguments(spaces, device))
+
+    def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
+        own = {"epsilon": self.schedule(self.pqn.epsilon), "loss": value_loss(self.pqn.loss)}
+        return super().agent_arguments(spaces, device) | own
+
+    @classmethod
+    def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
+        require_discrete_actions(settings, source)
+        return super().resolve(settings, source, given)

@@ -1,0 +1,147 @@
+"""Which algorithm some settings are for, and checking them against it."""
+
+import difflib
+import json
+from contextlib import suppress
+from typing import NoReturn
+
+import tomli_w
+from pydantic import ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from drl.algorithms.actor_critic import A3CAlgorithm, ActorCriticAlgorithm
+from drl.algorithms.base import Algorithm, Resources
+from drl.algorithms.classic import algorithm as classic
+from drl.algorithms.dqn import DQNAlgorithm
+from drl.algorithms.drq import DrQAlgorithm
+from drl.algorithms.pqn import PQNAlgorithm
+from drl.config.overrides import Settings, explain_value, key_of
+from drl.config.plugins import PART_NAME, locate
+from drl.config.types import Piecewise, Ramp, Section
+from drl.core.errors import UserError
+from drl.envs import Spaces
+
+BUILT_IN: dict[str, type[Algorithm]] = {
+    "dqn": DQNAlgorithm,
+    "drq": DrQAlgorithm,
+    "pqn": PQNAlgorithm,
+    "reinforce": ActorCriticAlgorithm,
+    "a2c": ActorCriticAlgorithm,
+    "ppo": ActorCriticAlgorithm,
+    "a3c": A3CAlgorithm,
+    "q-learning": classic.QLearningAlgorithm,
+    "sarsa": classic.SarsaAlgorithm,
+    "expected-sarsa": classic.ExpectedSarsaAlgorithm,
+    "monte-carlo": classic.MonteCarloAlgorithm,
+    "td-prediction": classic.TDPrediction,
+    "mc-prediction": classic.MonteCarloPrediction,
+}
+
+
+class UnloadedAlgorithm(Algorithm):
+    """The saved settings of a user's algorithm, without its code. They can be compared and reported, but not run."""
+
+    model_config = ConfigDict(extra="allow")
+    can_sample = True
+
+    def build_network(self, spaces: Spaces, bfloat16: bool = False) -> NoReturn:
+        raise NotImplementedError
+
+    def build_trainer(self, resources: Resources) -> NoReturn:
+        raise NotImplementedError
+
+
+def algorithm_of(settings: Settings) -> type[Algorithm]:
+    name = settings.get("algorithm", "dqn")
+    if isinstance(name, str) and name in BUILT_IN:
+        return BUILT_IN[name]
+    if not _is_users(name):
+        raise UserError(
+            f"algorithm cannot be {name!r}: it should be one of {', '.join(BUILT_IN)}, or your own as module:Name."
+        )
+    if not (isinstance(found := locate(name), type) and issubclass(found, Algorithm)):
+        raise UserError(f"The algorithm {name} must be a subclass of drl.algorithms.Algorithm.")
+    if found.__abstractmethods__:
+        raise UserError(f"The algorithm {name} must define {' and '.join(sorted(found.__abstractmethods__))}.")
+    return found
+
+
+def _is_users(name: object) -> bool:
+    return isinstance(name, str) and PART_NAME.fullmatch(name) is not None
+
+
+def validate(settings: Settings) -> Algorithm:
+    """The algorithm that they name, with these settings."""
+    return _validate_as(algorithm_of(settings), settings)
+
+
+def validate_saved(settings: Settings) -> Algorithm:
+    """Also reads those of a user's algorithm that has not been imported, or has other settings by now."""
+    if not _is_users(settings.get("algorithm")):
+        return validate(settings)
+    with suppress(UserError):
+        return validate(settings)
+    return _validate_as(UnloadedAlgorithm, settings)
+
+
+def _validate_as(algorithm: type[Algorithm], settings: Settings) -> Algorithm:
+    try:
+        # As they will come back from a file, so that a run equals itself: a tuple returns as a list.
+        options = json.loads(json.dumps(settings.get("env_options", {})))
+        tomli_w.dumps({"env_options": options})
+    except TypeError as error:
+        raise UserError(f"env_options must be numbers, text or lists: {error}. Use a function as env.") from None
+    try:
+        config = algorithm.model_validate(settings | {"env_options": options})
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing. The spelling is the cause, so it goes first.
+        first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
+        raise UserError(_explain(first, algorithm, settings.get("algorithm", "dqn"))) from None
+    if _is_users(config.algorithm):
+        try:
+            config.to_toml()
+        except TypeError as error:
+            raise UserError(
+                f"The settings of {config.algorithm} must be numbers, text, flags, lists or sections, since they are "
+                f"saved as TOML: {error}."
+            ) from None
+    return config
+
+
+def _explain(error: ErrorDetails, algorithm: type[Algorithm], name: str) -> str:
+    if error["type"] != "extra_forbidden":
+        return explain_value(error)
+    key = key_of(error)
+    if "<piecewise>" in error["loc"]:
+        return f"{key} does not apply to a piecewise schedule. Set its points, or a start and an end."
+    if key in ("out", "extends") or any(key in other.model_fields for other in BUILT_IN.values()):
+        return f"{key} does not apply here, to {name}."
+    return f"There is no setting {key!r}. Did you mean {_nearest_key(key, algorithm)}?"
+
+
+def known_keys(algorithm: type[Algorithm]) -> list[str]:
+    keys = ["extends", "out"]
+    for name, field in algorithm.model_fields.items():
+        section = field.annotation
+        is_section = isinstance(section, type) and issubclass(section, Section)
+        keys += [f"{name}.{key}" for key in section.model_fields] if is_section and section else [name]
+    return keys
+
+
+def _nearest_key(key: str, algorithm: type[Algorithm]) -> str:
+    keys = [*known_keys(algorithm), *algorithm.model_fields]
+    schedules = [
+        known for known in keys if known.endswith((".epsilon", ".learning_rate", ".step_size", ".importance_exponent"))
+    ]
+    keys += [f"{schedule}.{field}" for schedule in schedules for field in Ramp.model_fields | Piecewise.model_fields]
+    key = key.replace("-", "_").lower()
+    usual_name = {"lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay"}
+    key = usual_name.get(key.rpartition(".")[2], key)
+
+    def likeness(known: str) -> tuple[float, float]:
+        """The right name in the wrong section is as common as a slip in the name."""
+        whole = difflib.SequenceMatcher(None, key, known).ratio()
+        name = difflib.SequenceMatcher(None, key.rpartition(".")[2], known.rpartition(".")[2]).ratio()
+        return max(whole, name), whole
+
+    return max(keys, key=likeness)

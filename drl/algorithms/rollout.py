@@ -1,0 +1,115 @@
+"""What the algorithms that learn from their latest steps share."""
+
+import math
+from abc import abstractmethod
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from drl import nets
+from drl.agents import RolloutAgent
+from drl.algorithms import devices
+from drl.algorithms.base import IdleRules, Resources, Trainer
+from drl.algorithms.deep import DeepAlgorithm
+from drl.config.overrides import Settings, merge, read_flag
+from drl.config.types import Count, Positive, Probability, Section
+from drl.core.seeds import Stream, generator
+from drl.envs import EnvSource, ResumableEnvs, Spaces
+from drl.loops import RolloutLoop
+from drl.memory import Rollout
+from drl.nets.sizes import activation_bytes
+from drl.runtime import machine
+
+
+class RolloutSettings(Section):
+    steps: Annotated[Positive, Field(le=1_000_000)]
+    wait_steps: Annotated[Count, Field(le=1_000_000)] = 0
+    epochs: Annotated[Positive, Field(le=1000)] = 1
+    minibatches: Positive = 1
+    trace_decay: Probability
+    normalise_rewards: bool = False
+
+
+class RolloutAlgorithm(DeepAlgorithm):
+    """A subclass builds a `RolloutAgent`."""
+
+    rollout: RolloutSettings
+
+    @abstractmethod
+    def build_agent(self, spaces: Spaces, device: torch.device) -> RolloutAgent: ...
+
+    @property
+    def longest_wait(self) -> int:
+        return min(self.rollout.wait_steps, self.max_episode_steps)
+
+    def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
+        return super().agent_arguments(spaces, device) | {"gamma": self.gamma, "trace_decay": self.rollout.trace_decay}
+
+    def build_trainer(self, resources: Resources) -> Trainer:
+        source = resources.source
+        agent = self.build_agent(source.spaces, device := devices.choose_device(self.device, source.spaces))
+        disk_bytes = self.checkpoint_bytes(agent.network, self.require_memory(source.spaces, agent))
+        loop = self.build_loop(agent, self.build_groups(source, resources.cores), self.obeys_capture)
+        threads = machine.torch_threads(resources.cores, device, agent.network)
+        return Trainer(loop, lambda: agent.actor, device, threads, disk_bytes, self.notes())
+
+    def notes(self) -> tuple[str, ...]:
+        longest = (self.rollout.steps + self.longest_wait) * self.num_envs
+        return (f"A rollout takes up to {longest:,} steps, so this run may learn nothing.",) * (longest > self.steps)
+
+    def build_loop(
+        self, agent: RolloutAgent, groups: list[ResumableEnvs], capturable: bool, stream: int = 0
+    ) -> RolloutLoop:
+        settings, spaces = self.rollout, groups[0].envs.spaces
+        rollout = Rollout(
+            settings.steps,
+            sum(group.envs.num_envs for group in groups),
+            spaces.shape,
+            spaces.dtype,
+            wait_steps=self.longest_wait,
+            clip_rewards=self.clip_rewards,
+            device=agent.device,
+        )
+        return RolloutLoop(
+            groups,
+            agent,
+            rollout,
+            epochs=settings.epochs,
+            minibatches=settings.minibatches,
+            rng=generator(self.seed, Stream.ACTING, stream),
+            graphs=self.machine.graphs and capturable,
+            padded=capturable,
+        )
+
+    def require_memory(self, spaces: Spaces, agent: RolloutAgent) -> int:
+        """Refuses a rollout that cannot be stored, or learned from. Returns the bytes that are stored."""
+        wait, free = self.longest_wait, machine.free_bytes(agent.device)
+        stored, working = self._rollout_bytes(agent.network, spaces)
+        setting = "rollout.wait_steps" if wait > self.rollout.steps else "rollout.steps"
+        machine.require_memory("rollout", stored, free, setting)
+        # A rollout that waits has many sizes, and on a GPU each keeps its graph's memory.
+        graphs = 5 if wait and agent.device.type == "cuda" else 1
+        machine.require_memory("minibatch", graphs * working, free - stored, "rollout.minibatches")
+        return stored
+
+    def learning_bytes(self, network: nets.PolicyNetwork, spaces: Spaces) -> int:
+        return super().learning_bytes(network, spaces) + sum(self._rollout_bytes(network, spaces))
+
+    def _rollout_bytes(self, network: nets.PolicyNetwork, spaces: Spaces) -> tuple[int, int]:
+        """What the longest rollout takes to store, and what learning from one of its minibatches takes."""
+        cells = (self.rollout.steps + self.longest_wait + 1) * self.num_envs
+        stored = cells * Rollout.bytes_per_step(spaces.shape, spaces.dtype, spaces.num_actions)
+        sample_bytes = activation_bytes(network, spaces.shape, spaces.dtype)
+        return stored, math.ceil(cells / self.rollout.minibatches) * sample_bytes
+
+    @classmethod
+    def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
+        if source.protocol and not read_flag("clip_rewards", settings.get("clip_rewards", True)):
+            # Atari's recipes leave rewards unscaled only because they are clipped.
+            settings = merge(settings, {"rollout": {"normalise_rewards": True}}, {"rollout": given.get("rollout", {})})
+        return super().resolve(settings, source, given)
+
+    def idle_rules(self, spaces: Spaces) -> IdleRules:
+        yield from super().idle_rules(spaces)
+        yield True, "machine.replay", f"in {self.algorithm}, which has no replay"

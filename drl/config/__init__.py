@@ -1,0 +1,1 @@
+"""Settings: their schema, recipes, overrides, and the names of users' code."""

@@ -1,0 +1,97 @@
+"""The settings that every run has. Recipes give the values."""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import AfterValidator, Field
+
+from drl.config import sections
+from drl.config.types import (
+    Count,
+    Piecewise,
+    Positive,
+    Probability,
+    Ramp,
+    ScheduleSetting,
+    Section,
+    build_schedule,
+)
+from drl.config.versions import FORMAT
+from drl.core.schedules import Schedule
+from drl.envs.vector import MAX_ENVS
+
+
+class Config(Section):
+    """What every algorithm has."""
+
+    # Each format only added settings, whose defaults are what the earlier formats meant.
+    format: Annotated[Literal[1, 2, 3], AfterValidator(lambda version: FORMAT)] = FORMAT
+    recipe: str
+    description: str = ""
+    algorithm: str = "dqn"
+    env: str
+    protocol: Literal["sticky", "classic", "custom", "none"]
+    max_episode_steps: Positive
+    steps: Positive
+    horizon_steps: Positive
+    seed: Count = 0
+    gamma: Probability = 0.99
+    clip_rewards: bool = Field(default_factory=lambda earlier: earlier.get("protocol") != "none")
+    life_loss_ends_episode: bool = Field(default_factory=lambda earlier: earlier.get("protocol") == "classic")
+    num_envs: Annotated[Positive, Field(le=MAX_ENVS)]
+    network: str
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    sized_for: Literal["cpu", "cuda"]
+    env_options: dict[str, Any] = {}
+    features: sections.Features
+    eval: sections.Eval
+    goal: sections.Goal = sections.Goal()
+    checkpoint: sections.Checkpoint
+    log: sections.Log = sections.Log()
+    machine: sections.Machine = sections.Machine()
+
+    def schedule(self, setting: ScheduleSetting) -> Schedule:
+        """A setting that is a number or a schedule, as a function of the environment steps so far."""
+        return build_schedule(setting, self.horizon_steps)
+
+    @property
+    def depends_on_horizon(self) -> bool:
+        """Whether any setting is a share of `horizon_steps`."""
+        values = dotted(self.model_dump(exclude={"env_options", *FREE_TO_CHANGE})).values()
+        return any(isinstance(value, str) and re.fullmatch(r"[\d.]+%", value) for value in values)
+
+    def schedule_ends(self) -> dict[str, int]:
+        """The step from which each schedule holds its last value."""
+        sections_ = ((name, section) for name, section in self if isinstance(section, Section))
+        settings = {f"{name}.{key}": value for name, section in sections_ for key, value in section}
+        return {
+            key: value.steps(self.horizon_steps)
+            for key, value in settings.items()
+            if isinstance(value, Ramp | Piecewise)
+        }
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump())
+
+    def differences(self, other: Self, among: Collection[str] | None = None) -> list[str]:
+        """The settings that make `other` a different run, as 'key is ours, not theirs'."""
+        ours, theirs = dotted(self.model_dump()), dotted(other.model_dump())
+        keys = [key for key in ours | theirs if key.partition(".")[0] not in FREE_TO_CHANGE]
+        changed = [key for key in keys if ours.get(key) != theirs.get(key) and (among is None or key in among)]
+        if "env_options.layout" in changed:
+            return ["maze is laid out differently"]
+        return [f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in changed]
+
+
+# These say how long a run goes on, where, and how it is watched. A run that continues may change them.
+FREE_TO_CHANGE = ("steps", "goal", "device", "machine", "eval", "checkpoint", "log", "recipe", "description")
+
+
+def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

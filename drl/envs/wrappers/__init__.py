@@ -1,0 +1,1 @@
+"""What drl reads from a user's wrappers, and the wrappers that it adds."""

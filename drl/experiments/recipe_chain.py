@@ -1,0 +1,112 @@
+"""A recipe with all that it extends."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from drl.algorithms import Algorithm
+from drl.algorithms.registry import algorithm_of, validate
+from drl.config.overrides import Settings
+from drl.config.plugins import PART_NAME
+from drl.config.recipes import RECIPES, descriptions, earlier_releases, find_recipe, read_toml, variants_of
+from drl.core.errors import UserError
+from drl.core.spelling import option, spells_flags
+
+# A file that is named after one of these would be taken for it, though no recipe may have that name.
+_WELL_KNOWN = ("sac", "td3", "ddpg", "trpo", "drq", "ddqn", "double-dqn", "dueling-dqn")
+# For a user's algorithm that starts from no recipe.
+_BARE_DEFAULTS = {"steps": "100k", "num_envs": 1, "eval": {"every_steps": "20k"}, "checkpoint": {"every_steps": "100k"}}
+
+
+class Recipe(NamedTuple):
+    """The files of a recipe, each after the one that it extends. The built-in ones come first."""
+
+    name: str
+    base: str | None  # the built-in recipe that it is, or starts from
+    built_in: list[Settings]
+    own: list[Settings]
+    handwritten: list[Settings]  # those of its own that neither drl nor a run wrote
+
+
+def read_recipe(recipe: str | None, families: Sequence[str] | None, released: bool = False) -> Recipe:
+    """The recipe's file for the first of those families that it has one for, and all that it extends.
+
+    With `released`, the built-in files are those of `earlier_releases`.
+    """
+    if recipe is None:
+        return Recipe("", None, [], [], [])
+    paths: list[Path] = []
+    files: list[Settings] = []
+    wanted: Any = recipe
+    while wanted:
+        path = find_recipe(str(wanted), families, paths[-1].parent if paths else Path(), released)
+        if path in paths:
+            raise UserError(f"{path} extends itself, through {paths[-1]}.")
+        old = earlier_releases().files.get(path.name) if released and path.parent == RECIPES else None
+        paths.append(path)
+        files.append(dict(old) if old else _read_recipe_file(path))
+        wanted = _parent(paths, files)
+
+    by_name = bool(variants_of(recipe, released))
+    name = paths[0].name.partition(".")[0] if paths[0].parent == RECIPES else paths[0].name.removesuffix(".toml")
+    own = 0 if by_name else max(1, sum(path.parent != RECIPES for path in paths))
+    return Recipe(
+        name=str(files[0].setdefault("recipe", name)),
+        base=paths[own].name.partition(".")[0] if own < len(paths) else None,
+        built_in=files[own:][::-1],
+        own=files[:own][::-1],
+        handwritten=[
+            file for path, file in zip(paths, files, strict=True) if path.parent != RECIPES and "sized_for" not in file
+        ],
+    )
+
+
+def _read_recipe_file(path: Path) -> Settings:
+    if path.is_dir() or path.suffix == ".safetensors":
+        kind = "a folder" if path.is_dir() else "a saved policy or state"
+        score, resume = ("drl eval", "drl resume") if spells_flags() else ("drl.evaluate", "drl.resume")
+        raise UserError(
+            f"{path} is {kind}, not a recipe. {score} scores a policy, {resume} continues a run, "
+            f"and its config.toml, as the recipe with another {option('out')}, repeats it."
+        )
+    return read_toml(path)
+
+
+def _parent(paths: list[Path], files: list[Settings]) -> Any:
+    """Of the last file. A user's needs to say only what differs from the recipe that is named after its algorithm."""
+    path, file = paths[-1], files[-1]
+    if "extends" in file or path.parent == RECIPES:
+        return file.get("extends")
+    if "format" in file:
+        with suppress(UserError):
+            validate({key: value for key, value in file.items() if key != "out"})
+            return None  # a run's own settings are whole, and take nothing from a recipe that has changed since
+    misleading = [(named, name) for named in paths if (name := _named_after(named))]
+    if misleading and not any("algorithm" in each for each in files):
+        named, namesake = misleading[0]
+        line = f'extends = "{namesake}"' if variants_of(namesake) else 'extends = "NAME", with a name from drl list'
+        raise UserError(
+            f"{named} is named after {namesake}, but does not say what it runs, and so would train plain dqn. "
+            f'Add {line} at the top of {path.name}, or extends = "dqn" if that is what you mean.'
+        )
+    name = file.get("algorithm", "dqn")
+    return algorithm_of(file).base_recipe if PART_NAME.fullmatch(str(name)) else name
+
+
+def with_defaults(recipe: Recipe, algorithm: type[Algorithm]) -> Recipe:
+    """A user's algorithm may have defaults of its own, which go between the built-in files and the user's."""
+    return recipe._replace(built_in=[*(recipe.built_in or [_BARE_DEFAULTS]), algorithm.defaults])
+
+
+def _named_after(path: Path) -> str | None:
+    """A recipe other than dqn that the file's name mentions."""
+    stem = path.name.lower().removesuffix(".toml")
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?<=^my)", "-", path.stem).lower()
+    for name in sorted({*descriptions(), *_WELL_KNOWN} - {"dqn"}, key=lambda name: (-len(name), name)):
+        spelling = name.replace("-", "[-_ .]?")
+        # Within a longer name, as in dqn-pong.toml, pong is only the game.
+        if stem == name if name == "pong" else re.search(f"(?<![a-z]){spelling}(?![a-z])", f"{stem}/{words}"):
+            return name
+    return None

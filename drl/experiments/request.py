@@ -1,0 +1,159 @@
+"""Resolving a recipe, the user's changes and an environment into the settings of a run."""
+
+import copy
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeAlias
+
+from drl.algorithms import Algorithm, devices
+from drl.algorithms.registry import algorithm_of, validate
+from drl.config.overrides import Settings, merge, read_count
+from drl.config.plugins import PART_NAME, adopt_parts, locate, named_parts
+from drl.config.schema import dotted
+from drl.core.errors import UserError
+from drl.core.spelling import option
+from drl.envs import EnvSource, find_env
+from drl.envs.names import import_requested
+from drl.experiments.idle_settings import idle_settings
+from drl.experiments.probing import Experiment
+from drl.experiments.recipe_chain import Recipe, read_recipe, with_defaults
+from drl.policies.evaluation import require_playable
+from drl.policies.sources import require_permission
+
+RecipeName: TypeAlias = str | os.PathLike[str] | type[Algorithm]
+
+
+class Request:
+    """A recipe and the user's changes to it. The environment is found first, since it picks the files."""
+
+    def __init__(self, recipe: RecipeName, changes: Sequence[Settings], imports: Collection[str]) -> None:
+        import_requested(imports)
+        is_algorithm = isinstance(recipe, type) or PART_NAME.fullmatch(os.fspath(recipe))
+        changes = [adopt_parts(layer) for layer in [*([{"algorithm": recipe}] if is_algorithm else []), *changes]]
+        self._changes = changes
+        self._recipe_given = algorithm_of(changes[0]).base_recipe if is_algorithm else os.fspath(recipe)  # type: ignore[arg-type]
+        files = read_recipe(self._recipe_given, None)
+        typed, written = merge(*changes), merge(*files.built_in, *files.own)
+        early = merge(written, typed)
+        if (env := early.get("env")) is None:
+            name = changes[0]["algorithm"] if is_algorithm else recipe
+            raise UserError(f"The recipe {name} names no environment. Add one, such as {option('env', 'CartPole-v1')}.")
+        if "env" not in typed:
+            require_permission(env, imports)
+        self.source = _find_source(env, early)
+        if "format" in written and written.get("env") != self.source.name and not callable(env):
+            raise UserError(
+                f"{recipe} holds settings that were resolved for {written.get('env')}, such as its step limit. "
+                f"For {self.source.name}, start from the recipe {written.get('recipe', 'dqn')}."
+            )
+        self.out = early.get("out")
+        if not isinstance(self.out, str | os.PathLike | None):
+            raise UserError(f"out must be a path, not {self.out!r}.")
+        self._early = early
+        self.recipe = self._read_recipe()
+        self._experiments: list[Experiment] = []
+
+    def _read_recipe(self, released: bool = False) -> Recipe:
+        recipe = read_recipe(self._recipe_given, self.source.families, released)
+        if not PART_NAME.fullmatch(name := str(self._early.get("algorithm"))):
+            return recipe
+        recipe = with_defaults(recipe, algorithm_of(self._early))
+        if recipe.own:
+            return recipe
+        name = name.partition(":")[2].lower()  # the run is named after the user's algorithm
+        return recipe._replace(name=name, built_in=[*recipe.built_in, {"recipe": name, "description": ""}])
+
+    def with_seed(self, seed: int) -> Self:
+        other = copy.copy(self)
+        other._changes = [*self._changes, {"seed": seed}]
+        return other
+
+    @property
+    def seed(self) -> int:
+        with suppress(UserError):  # an earlier run may have settings that today's recipe refuses
+            return self.resolve().seed
+        return read_count("seed", merge(self._early, *self._changes).get("seed", 0))
+
+    def given(self, sized_for: str) -> set[str]:
+        """The keys that the user gave, directly or in files."""
+        return set(dotted(_flattened(self.recipe.own, sized_for, self._changes)))
+
+    def idle_settings(self, config: Algorithm) -> dict[str, str]:
+        given = dotted(_flattened(self.recipe.handwritten, config.sized_for, self._changes))
+        return idle_settings(config, self.source.spaces, given)
+
+    def experiment(self, config: Algorithm) -> Experiment:
+        """Made once, for all seeds."""
+        if not self._experiments:
+            self._experiments.append(Experiment(self.source, config))
+        return self._experiments[0]
+
+    def resolve(
+        self, continued: Algorithm | None = None, *, sized_like: Algorithm | None = None, released: bool = False
+    ) -> Algorithm:
+        """The settings of a run that is `continued` take the place of the built-in recipe.
+
+        `sized_like` lends only its choice of [cpu] or [cuda]. With `released`, the recipe is as in formats 1 and 2.
+        """
+        recipe = self._read_recipe(released) if released else self.recipe
+        files = [*([_kept_settings(continued)] if continued else recipe.built_in), *recipe.own]
+        source, plain = self.source, merge(*files, *self._changes)
+        sized_for = plain.get("sized_for") or (sized_like and sized_like.sized_for)
+        if sized_for is None:
+            on_cuda = devices.choose_device(plain.get("device", "auto"), source.spaces).type == "cuda"
+            sized_for = "cuda" if on_cuda else "cpu"
+        settings = _flattened(files, sized_for, self._changes)
+        if settings.get("steps") == "auto" and source.suggested_steps:
+            settings["steps"] = source.suggested_steps
+
+        protocol = source.protocol or "none"
+        if settings.get("protocol", protocol) != protocol:
+            raise UserError("The id chooses the protocol: ALE/Pong-v5 is sticky, and PongNoFrameskip-v4 is classic.")
+        defaults: Settings = {"horizon_steps": settings.get("steps"), "network": "auto"}
+        # Format 1 did not scale images of floats.
+        scale = sized_like.features.scale if sized_like and released else source.spaces.suggested_scale()
+        defaults["features"] = {"kind": "auto", "scale": scale}
+        if source.suggested_gamma:
+            defaults["gamma"] = source.suggested_gamma
+        facts = {
+            "env": source.name,
+            "env_options": source.options,
+            "protocol": protocol,
+            "max_episode_steps": source.max_episode_steps,
+            "sized_for": sized_for,
+        }
+        chosen = _flattened(files if continued else recipe.own, sized_for, self._changes)
+        config = validate(algorithm_of(settings).resolve(merge(defaults, settings, facts), source, chosen))
+        require_playable(config.eval.epsilon, source.spaces)
+        for name in named_parts(config.model_dump()):
+            locate(name)  # refuses one that only a file has asked for
+        return config
+
+
+def _flattened(files: Sequence[Settings], sized_for: Any, changes: Sequence[Settings]) -> Settings:
+    written = merge(*(layer for file in files for layer in (file, _device_table(file, sized_for))))
+    for key in ("extends", "cpu", "cuda"):
+        written.pop(key, None)
+    settings = merge(written, *changes)
+    settings.pop("out", None)
+    return settings
+
+
+def _kept_settings(config: Algorithm) -> Settings:
+    """The environment's options come from the request, and the device and cores from this machine."""
+    return config.model_dump(exclude={"env_options": True, "device": True, "machine": {"threads"}})
+
+
+def _find_source(env: Any, settings: Settings) -> EnvSource:
+    options, limit = settings.get("env_options", {}), settings.get("max_episode_steps")
+    if not isinstance(options, dict):
+        raise UserError("env_options is a section, so write env_options.KEY=VALUE.")
+    return find_env(env, options, None if limit is None else read_count("max_episode_steps", limit))
+
+
+def _device_table(file: Settings, sized_for: Any) -> Settings:
+    table = file.get(sized_for, {}) if sized_for in ("cpu", "cuda") else {}
+    if not isinstance(table, dict):
+        raise UserError(f"{sized_for} must be a section of settings for that device. Did you mean device?")
+    return table

@@ -1,0 +1,53 @@
+"""What `drl resume` checks, and what it tells the user."""
+
+from collections.abc import Collection
+
+from drl.algorithms import Algorithm
+from drl.config.schema import FREE_TO_CHANGE
+from drl.core.errors import UserError
+from drl.envs import EnvSource
+from drl.envs.names import without_checksum
+from drl.experiments.origin import Origin
+from drl.experiments.probing import Evidence, Experiment
+from drl.policies.policy import Policy
+from drl.storage.folder import RunFolder
+from drl.storage.trees import read_tree
+
+_NEW_RUN = "To change that, train a new run."
+
+
+def require_same_task(folder: RunFolder, saved: Algorithm, config: Algorithm, source: EnvSource) -> None:
+    """Or the run's files would name one environment, and its score would come from another."""
+    names = [without_checksum(name).rpartition(":")[2] for name in (saved.env, source.name)]
+    differences = [f"env is {saved.env}, not {source.name}"] if names[0] != names[1] else saved.differences(config)
+    if differences:
+        raise UserError(f"{folder.path} holds a different run: its {'; '.join(differences[:3])}. {_NEW_RUN}")
+
+
+def resumed_origin(
+    folder: RunFolder, saved: Algorithm, source: EnvSource, experiment: Experiment, changed_keys: Collection[str]
+) -> tuple[Origin | None, list[str]]:
+    """A run goes on with edited code, so that a fault can be mended, unless the edit has changed the task.
+
+    Returns its record of the request, and notes for the user.
+    """
+    if (origin := Origin.read(folder.request)) is None:
+        renamed = source.name.rpartition(":")[2] != saved.env.rpartition(":")[2]
+        return None, [f"The run was trained on {saved.env}, and this function gives {source.name}."] * renamed
+    if not folder.has_policy():  # it starts afresh, so its earlier code has left no trace
+        return origin.model_copy(update=experiment.evidence()._asdict()), []
+    edited, behaves_differently = experiment.compare(Evidence(origin.checksums, origin.probe))
+    if behaves_differently and not origin.may_have_drifted(edited):
+        raise UserError(
+            f"{folder.path} holds a different run: its environment gave other observations or rewards. {_NEW_RUN}"
+        )
+    if behaves_differently:
+        edited = ["the environment's observations or rewards", *edited]
+    if edited and folder.policy.exists():
+        Policy.from_tree(read_tree(folder.policy, "policy"))  # refuses a network that the weights no longer fit
+    free = {key for key in changed_keys if key.partition(".")[0] in FREE_TO_CHANGE and key != "steps"}
+    origin = origin.model_copy(
+        update={"given": sorted({*origin.given, *free}), "edited": origin.edited or bool(edited)}
+    )
+    note = f"Code or data has changed since {folder.path} began ({', '.join(edited[:3])}). It goes on with the change."
+    return origin, [note] if edited else []

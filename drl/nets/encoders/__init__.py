@@ -1,0 +1,1 @@
+"""Encoders turn observations into features."""

@@ -1,0 +1,34 @@
+"""What policies, evaluation, video and export need from a network, whichever algorithm trained it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor, nn
+
+from drl.core.errors import UserError
+from drl.core.records import Array
+
+
+class PolicyNetwork(nn.Module):
+    """A network whose outputs have names. `output_names` lists those that it gives, out of:
+
+    - `action`: the best legal action's number from 0, in shape [batch]; or continuous actions, in shape
+      [batch, dimension], with -1 and 1 for the bounds;
+    - `value`: the expected return in the environment's units, in shape [batch];
+    - `q_values`: the same for each action, in shape [batch, action];
+    - `probabilities`: of each action, in shape [batch, action].
+    """
+
+    output_names: tuple[str, ...]
+
+    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+        """The named outputs for a batch of observations. `mask` flags the legal actions, in shape [batch, action]."""
+        raise NotImplementedError
+
+    def best_actions(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The `action` output alone. A subclass may skip the work of the others."""
+        return self.predict(observations, mask)["action"]
+
+    def sample_actions(self, observations: Tensor, mask: Tensor | None, rngs: Sequence[np.random.Generator]) -> Array:
+        """Actions drawn from the policy's distribution, each with its own generator."""
+        raise UserError("Only policy gradients can sample their actions.")

@@ -1,0 +1,186 @@
+"""Scoring a policy on whole episodes."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from drl.algorithms.registry import validate
+from drl.config.overrides import merge
+from drl.config.sections import Eval
+from drl.core.errors import UserError
+from drl.core.formatting import format_number
+from drl.core.seeds import Stream, generator
+from drl.envs import EnvSource, Spaces
+from drl.envs.gym import Env, require_finite
+from drl.policies.playing import EmulatorSlots, GymSlots, Playing, Slots, TooManyCopies
+from drl.policies.policy import Policy
+from drl.runtime import machine
+from drl.runtime.generators import seeded_globals
+
+_PARALLEL_EPISODES = 16
+_SLOW_OPENING_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    env: str
+    protocol: str | None  # Atari scores are comparable only within one
+    returns: list[float]
+    lengths: list[int]
+    capped: int  # episodes that were cut at the step limit
+    skipped_steps: int = 0  # of `lengths`: those in which an Atari game only waited, and was not emulated
+    variant: str = ""  # an Atari game's env_options, across which scores are no more comparable than across protocols
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.returns)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"mean": self.mean, "std": self.std, **vars(self)}
+
+    def __str__(self) -> str:
+        protocol = f" ({self.protocol} protocol{self.variant and ', '}{self.variant})" if self.protocol else ""
+        capped = f", {self.capped} cut at the step limit" if self.capped else ""
+        score = f"{format_number(self.mean)} ± {format_number(self.std)}"
+        return f"{score} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
+
+
+def evaluation_settings(policy: Policy, **changes: Any) -> Eval:
+    """The policy's own, but for the changes that are not None."""
+    given = {key: value for key, value in changes.items() if value is not None}
+    return validate(merge(policy.config.model_dump(), {"eval": given})).eval
+
+
+def require_playable(epsilon: float, spaces: Spaces) -> None:
+    if epsilon and spaces.continuous:
+        raise UserError("eval.epsilon is for discrete actions. For noise in continuous ones, use eval.sample.")
+
+
+class Evaluator:
+    """Plays a set number of episodes to their ends, several at a time.
+
+    Each episode has its own seed and its own random stream. So the result does not depend on how many are
+    played at once, and short episodes are not favoured.
+    """
+
+    def __init__(self, source: EnvSource, cores: int, parallel: int = _PARALLEL_EPISODES) -> None:
+        self._source, self._cores, self._parallel = source, cores, parallel
+        self._kept: dict[tuple[int, bool], Slots] = {}
+
+    def evaluate(
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        epsilon: float,
+        sample: bool = False,
+        check_in: Callable[[], None] = lambda: None,
+        watch: Callable[[Playing, Env], None] | None = None,
+        progress: Callable[[int, int, int], None] | None = None,
+    ) -> Evaluation:
+        """`check_in` is called at every step, and may raise to abandon the evaluation.
+
+        `watch` sees each episode and its environment whenever it has chosen an action, and at its end.
+        `progress` is told the episodes that are over, their total, and the steps that have been played.
+        """
+        while True:
+            try:
+                return self._play(policy, episodes, seed, epsilon, sample, check_in, watch, progress)
+            except TooManyCopies as refusal:
+                self._parallel = refusal.started
+
+    def _play(
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: int,
+        epsilon: float,
+        sample: bool,
+        check_in: Callable[[], None],
+        watch: Callable[[Playing, Env], None] | None,
+        progress: Callable[[int, int, int], None] | None,
+    ) -> Evaluation:
+        source = self._source
+        policy.require_fit(source)
+        require_playable(epsilon, source.spaces)
+        epsilon = 1.0 if policy.is_random else epsilon
+        skip_waits = source.waits_for_player and not sample  # a policy that samples may end the wait at any step
+        threads = machine.torch_threads(self._cores, policy.device, policy.network)
+        played: list[Playing] = []
+        playing: list[Playing] = []
+        with (
+            machine.torch_settings(threads, tf32=False),
+            seeded_globals(generator(seed, Stream.GLOBALS), policy.device),  # for users' code that draws from them
+            self._slots(min(episodes, self._parallel), policy.spaces, rendering=watch is not None) as slots,
+        ):
+            idle, steps = list(range(slots.count)), 0
+            while playing or len(played) < episodes:
+                check_in()
+                if progress:
+                    progress(len(played) - len(playing), episodes, steps)
+                steps += len(playing)
+                while idle and len(played) < episodes:
+                    rng = generator(seed, Stream.EVALUATION, len(played))
+                    played.append(Playing(idle.pop(), rng, epsilon, source.max_episode_steps, skip_waits))
+                    playing.append(played[-1])
+                slots.advance(playing)
+                idle += [episode.slot for episode in playing if episode.over]
+                advanced, playing = playing, [episode for episode in playing if not episode.over]
+                _choose_actions(policy, playing, sample)
+                if watch:
+                    assert isinstance(slots, GymSlots)
+                    for episode in advanced:
+                        watch(episode, slots.envs[episode.slot])
+
+        returns, lengths = [episode.score for episode in played], [episode.length for episode in played]
+        capped, skipped = sum(episode.capped for episode in played), sum(episode.skipped_steps for episode in played)
+        variant = ", ".join(f"{key}={value}" for key, value in source.options.items()) if source.protocol else ""
+        return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped, variant)
+
+    @contextmanager
+    def _slots(self, count: int, spaces: Spaces, rendering: bool) -> Iterator[Slots]:
+        """What outlives a reset ties a score to the evaluations before it, so such slots are kept only if slow."""
+        source, began = self._source, time.monotonic()
+        key = count, source.has_emulators and not rendering
+        slots = self._kept.pop(key, None)
+        keep = slots is not None or source.has_plain_resets  # emulators and large mazes are slow to build
+        if slots is None:
+            slots = EmulatorSlots(source, count, self._cores) if key[1] else GymSlots(source, count, spaces)
+            keep |= time.monotonic() - began > _SLOW_OPENING_SECONDS
+        try:
+            yield slots
+        except BaseException:
+            slots.close()
+            raise
+        if keep:
+            self._kept[key] = slots
+        else:
+            slots.close()
+
+    def forget_earlier_play(self) -> None:
+        """The next score depends on no evaluation before it."""
+        if not self._source.has_plain_resets:
+            self.close()
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.popitem()[1].close()
+
+
+def _choose_actions(policy: Policy, playing: list[Playing], sample: bool) -> None:
+    if playing:
+        observations = np.array([episode.observation for episode in playing])
+        require_finite(observations)
+        masks = np.array([episode.mask for episode in playing])
+        actions = policy.actions(observations, masks, [episode.rng for episode in playing] if sample else None)
+        for episode, action in zip(playing, actions[:, None], strict=True):
+            episode.chosen = action

@@ -1,0 +1,173 @@
+"""The episodes of an evaluation, and the environments that they are played in."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from drl.core.errors import UserError
+from drl.core.records import Array
+from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs import EnvSource, Spaces
+from drl.envs.ale.atari import emulator_seed
+from drl.envs.gym import Env, require_separate
+from drl.envs.vector import NO_SEED
+from drl.envs.wrappers.conventions import episode_score, finite_reward
+from drl.memory import FrameStack
+from drl.ops.masks import epsilon_greedy
+from drl.policies.waiting import WaitDetector, skip_greedy_cycles
+
+
+class Playing:
+    """One episode, under way or over. All its randomness comes from `rng`."""
+
+    def __init__(self, slot: int, rng: np.random.Generator, epsilon: float, limit: int, skip_waits: bool) -> None:
+        self.slot, self.rng, self._epsilon, self._limit = slot, rng, epsilon, limit
+        self.seed = int(rng.integers(ENV_SEED_LIMIT))
+        self.score, self.length, self.skipped_steps = 0.0, 0, 0
+        self.over = self.capped = False
+        self.chosen: Array | None = None  # the policy's choice, as a batch of one action; None before the reset
+        self.observation: Array = np.empty(0)
+        self.mask: Array = np.empty(0)
+        self._waits = WaitDetector() if skip_waits else None
+
+    def action(self) -> Array:
+        """The chosen action, or with probability epsilon a random one."""
+        assert self.chosen is not None
+        self._taken = self.chosen
+        if self._epsilon:
+            self._taken = epsilon_greedy(self.chosen, self.mask[None], self._epsilon, self.rng)
+        return self._taken
+
+    def record(self, reward: float, terminated: bool, truncated: bool) -> None:
+        self.score, self.length, self._reward = self.score + reward, self.length + 1, reward
+        # An emulator has not counted the steps that were skipped, so it would play on past the limit.
+        self.over = bool(terminated or truncated or self.length >= self._limit)
+        self.capped = self.over and not terminated
+        if self.over:  # a million finished episodes must not keep their frames
+            self.observation, self.mask, self._waits = np.empty(0), np.empty(0), None
+
+    def see(self, observation: Array, mask: Array) -> None:
+        self.observation, self.mask = observation, mask
+        if self._waits and self.length and self._waits.is_waiting(self._taken.item(), self._reward, observation):
+            skipped = skip_greedy_cycles(self.rng, self._epsilon, self._limit - self.length)
+            self.length, self.skipped_steps = self.length + skipped, self.skipped_steps + skipped
+
+
+class NoEnvironment(UserError):
+    """Not even one could be opened for an evaluation."""
+
+
+class TooManyCopies(Exception):
+    """A simulator that connects in its first reset has refused to, after `started` copies."""
+
+    def __init__(self, started: int) -> None:
+        self.started = started
+
+
+class Slots(Protocol):
+    """Environments in which episodes are played side by side, one in each."""
+
+    count: int
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        """Starts each episode, or takes its next step."""
+
+    def close(self) -> None: ...
+
+
+class GymSlots:
+    """As many as `count` environments, or as the simulator allows: a robot or a licence may allow only one."""
+
+    def __init__(self, source: EnvSource, count: int, spaces: Spaces) -> None:
+        self.envs, self._spaces, self._name = list[Env](), spaces, source.name
+        self._started: set[int] = set()
+        try:
+            while len(self.envs) < count:
+                self.envs.append(source.repeatable())
+        except Exception as error:
+            if not self.envs:
+                raise NoEnvironment(f"Cannot open {source.name} to evaluate in: {error!r}.") from error
+        require_separate(self.envs)
+        self.count = len(self.envs)
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        spaces = self._spaces
+        for episode in episodes:
+            env = self.envs[episode.slot]
+            if episode.chosen is None:
+                observation, info = self._reset(episode)
+            else:
+                observation, reward, terminated, truncated, info = env.step(spaces.actions.for_env(episode.action())[0])
+                episode.record(finite_reward(reward), terminated, truncated)
+            if episode.over:
+                episode.score = episode_score(info, episode.score)
+            else:  # a copy, since environments may share the array
+                episode.see(spaces.encode(observation).copy(), spaces.read_mask(info.get("action_mask")))
+
+    def _reset(self, episode: Playing) -> Any:
+        try:
+            opening = self.envs[episode.slot].reset(seed=episode.seed)
+        except Exception as error:
+            if episode.slot in self._started or isinstance(error, UserError):
+                raise
+            # The rest are not closed: that could end a connection that belongs to training's copy.
+            self.envs = [self.envs[slot] for slot in self._started]
+            if self._started:
+                raise TooManyCopies(len(self._started)) from error
+            raise NoEnvironment(f"Cannot reset {self._name} to evaluate in: {error!r}.") from error
+        self._started.add(episode.slot)
+        return opening
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class EmulatorSlots:
+    """Vector environments with an emulator for each core: a single one, if there are cores enough.
+
+    ALE steps all the emulators of a vector environment or none. In a larger one, the games that are over would
+    take cores from the last long game.
+    """
+
+    def __init__(self, source: EnvSource, count: int, cores: int) -> None:
+        self.count = count
+        self._shares = [slice(start, min(start + cores, count)) for start in range(0, count, cores)]
+        self._groups = [source.vector(share.stop - share.start, threads=cores) for share in self._shares]
+        frame_shape, dtype = self._groups[0].frame_shape, source.spaces.dtype
+        self._frames = np.zeros((count, *frame_shape), dtype)
+        self._stack = FrameStack(count, frame_shape, source.stack, dtype)
+        self._all_legal = source.spaces.read_mask(None)
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        count = self.count
+        actions, seeds, rewards = np.zeros(count, np.int64), np.full(count, NO_SEED), np.zeros(count)
+        in_use, terminated, truncated = np.zeros((3, count), bool)
+        for episode in episodes:
+            in_use[episode.slot] = True
+            if episode.chosen is None:
+                seeds[episode.slot] = emulator_seed(np.random.default_rng(episode.seed))
+            else:
+                actions[episode.slot] = episode.action().item()
+
+        first = seeds != NO_SEED
+        running = [(envs, share) for envs, share in zip(self._groups, self._shares, strict=True) if any(in_use[share])]
+        for envs, share in running:
+            envs.send(actions[share], seeds[share] if any(first[share]) else None)
+        for envs, share in running:
+            step = envs.recv()
+            self._frames[share], rewards[share] = step.observation, step.reward
+            terminated[share], truncated[share] = step.terminated, step.truncated
+
+        stacks = self._stack.push(torch.from_numpy(self._frames), torch.from_numpy(first)).numpy()
+        for episode in episodes:
+            if not first[slot := episode.slot]:
+                episode.record(rewards[slot].item(), terminated[slot], truncated[slot])
+            if not episode.over:
+                episode.see(stacks[slot], self._all_legal)
+
+    def close(self) -> None:
+        for envs in self._groups:
+            envs.close()

@@ -1,0 +1,159 @@
+"""A trained agent on its own, and the file that holds it."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from drl.algorithms import Algorithm
+from drl.algorithms.devices import choose_device
+from drl.algorithms.registry import validate
+from drl.config.plugins import parts_of
+from drl.core.errors import UserError
+from drl.core.records import Array, State
+from drl.core.seeds import Stream, generator
+from drl.envs import EnvSource, Spaces
+from drl.envs.gym import all_finite
+from drl.envs.names import import_requested
+from drl.envs.spaces import MASK_KEY
+from drl.nets import PolicyNetwork
+from drl.ops.masks import epsilon_greedy
+from drl.storage.folder import RunFolder
+from drl.storage.trees import read_tree, write_tree
+
+
+@dataclass(eq=False, repr=False)
+class Policy:
+    """A trained agent. Its calls take one observation as the environment gives it, and optionally its action mask.
+
+    A mask that is part of a Dict observation is read from there. A policy whose network gives no action, as a
+    prediction run's does not, acts as the policy that it `followed`, or else at random.
+    """
+
+    network: PolicyNetwork
+    spaces: Spaces
+    config: Algorithm
+    steps: int  # of training behind it
+    score: float | None = None  # of an evaluation of these very weights
+    followed: "Policy | None" = None
+
+    def __post_init__(self) -> None:
+        self.device = next(self.network.parameters()).device
+        self._rng = generator(self.config.seed, Stream.ACTING)
+
+    def __repr__(self) -> str:
+        return f"Policy({self.config.recipe} on {self.config.env}, after {self.steps:,} steps)"
+
+    @property
+    def is_random(self) -> bool:
+        return "action" not in self.network.output_names and (self.followed is None or self.followed.is_random)
+
+    def act(self, observation: Any, mask: Any = None, *, sample: bool = False) -> Any:
+        """The best legal action, as the environment takes it. With `sample`, an actor-critic draws one instead."""
+        encoded, masks = self._batch_of_one(observation), self._masks_for_one(observation, mask)
+        actions = self.actions(encoded, masks, [self._rng] if sample else None)
+        if self.is_random:
+            legal = self.spaces.read_mask(None)[None] if masks is None else masks
+            actions = epsilon_greedy(actions, legal, 1.0, self._rng)
+        return self.spaces.actions.for_env(actions)[0]
+
+    def value(self, observation: Any, mask: Any = None) -> float:
+        """V, or the best legal action's value. It is in the learner's reward units: on Atari, clipped rewards."""
+        return float(
+            self._output("value", observation, mask, "This policy was trained without a baseline, so it has no values.")
+        )
+
+    def q_values(self, observation: Any, mask: Any = None) -> Array:
+        """A value for each action. Those that `mask` forbids get float32's lowest number."""
+        return self._output(
+            "q_values", observation, mask, f"{self.config.algorithm} learns v, not Q. Use policy.value."
+        )
+
+    def probabilities(self, observation: Any, mask: Any = None) -> Array:
+        """An actor-critic's probability of taking each discrete action."""
+        refusal = "Only policy gradients with discrete actions have probabilities."
+        return self._output("probabilities", observation, mask, refusal)
+
+    @torch.inference_mode()
+    def actions(self, encoded: Array, masks: Array | None, rngs: Sequence[np.random.Generator] | None = None) -> Array:
+        """For a batch of observations from `spaces.encode`: the best, or with a generator for each, drawn."""
+        if rngs is not None:
+            return self.network.sample_actions(*self._tensors(encoded, masks), rngs)
+        if self.is_random:
+            return np.zeros(len(encoded), np.int64)  # callers always explore instead
+        if self.followed:
+            return self.followed.actions(encoded, masks)
+        return self.network.best_actions(*self._tensors(encoded, masks)).cpu().numpy()
+
+    @torch.inference_mode()
+    def outputs(self, encoded: Array, masks: Array | None = None) -> dict[str, Array]:
+        """The network's named outputs, for a batch of observations from `spaces.encode`."""
+        return {
+            name: batch.cpu().numpy() for name, batch in self.network.predict(*self._tensors(encoded, masks)).items()
+        }
+
+    def _tensors(self, encoded: Array, masks: Array | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+        mask = None if masks is None else torch.from_numpy(masks).to(self.device)
+        return torch.from_numpy(encoded).to(self.device), mask
+
+    def _output(self, name: str, observation: Any, mask: Any, refusal: str) -> Array:
+        if name not in self.network.output_names:
+            raise UserError(refusal)
+        return self.outputs(self._batch_of_one(observation), self._masks_for_one(observation, mask))[name][0]
+
+    def _masks_for_one(self, observation: Any, mask: Any) -> Array | None:
+        if mask is None and self.spaces.observes_mask and np.any(observation[MASK_KEY]):  # a final state may allow none
+            mask = observation[MASK_KEY]
+        return None if mask is None else self.spaces.read_mask(mask)[None]
+
+    def _batch_of_one(self, observation: Any) -> Array:
+        if isinstance(observation, torch.Tensor):  # it may be on a GPU, or need gradients
+            observation = observation.numpy(force=True)
+        batch = self.spaces.encode(observation)[None].copy()
+        if not all_finite(batch):
+            raise UserError("The observation has a NaN or an infinity in it.")
+        return batch
+
+    def require_fit(self, source: EnvSource) -> None:
+        if not self.spaces.matches(source.spaces):
+            raise UserError(f"The policy is for {self.spaces}, but {source.name} has {source.spaces}.")
+
+    def to_tree(self) -> State:
+        return {
+            "network": self.network.state_dict(),
+            "spaces": self.spaces.to_json(),
+            "config": self.config.model_dump(),
+            "steps": self.steps,
+            "score": self.score,
+            "followed": self.followed and self.followed.to_tree(),
+        }
+
+    @classmethod
+    def from_tree(cls, tree: State, device: str = "cpu") -> Self:
+        config, spaces = validate(tree["config"]), Spaces.from_json(tree["spaces"])
+        network = config.blank_network(spaces)
+        try:
+            network.load_state_dict(tree["network"])
+        except RuntimeError as error:
+            reason = " ".join(str(error).splitlines()[1:2]).strip()
+            raise UserError(f"The saved weights do not fit {config.network} as it is now. {reason}") from error
+        network.to(choose_device(device, spaces)).eval()
+        followed = tree["followed"] and cls.from_tree(tree["followed"], device)
+        return cls(network, spaces, config, tree["steps"], tree["score"], followed)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_tree(Path(path), "policy", self.to_tree())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: str = "cpu", imports: Collection[str] = ()) -> Self:
+        import_requested(imports)
+        folder = RunFolder(path)
+        file = folder.policy if folder.path.is_dir() else folder.path
+        if not file.is_file():
+            raise UserError(f"There is no policy at {file}. Give a run's folder, or a .safetensors file.")
+        with parts_of(file.parent):
+            return cls.from_tree(read_tree(file, "policy"), device)

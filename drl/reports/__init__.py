@@ -1,0 +1,1 @@
+"""Comparing runs: estimates with intervals, tables and charts."""

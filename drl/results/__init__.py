@@ -1,1 +1,0 @@
-"""From runs to results: reports that compare them, and sweeps that make enough of them."""

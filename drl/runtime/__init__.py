@@ -1,0 +1,1 @@
+"""How work is run: capture, worker processes, global generators and hardware."""

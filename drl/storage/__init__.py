@@ -1,0 +1,1 @@
+"""Files: the run folder, checkpoints and TensorBoard's events."""

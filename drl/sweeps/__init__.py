@@ -1,0 +1,1 @@
+"""Many runs: seeds, variations and searches, on this machine or a Ray cluster."""

@@ -1,0 +1,1 @@
+"""A run from start to finish: starting up, logging, evaluating, saving and stopping."""
