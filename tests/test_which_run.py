@@ -114,7 +114,7 @@ def test_resume_extends_a_run_and_says_which_schedules_have_ended(capsys):
 def test_a_run_outlives_a_change_of_its_recipe_but_not_of_the_users_file(recipes, capsys):
     Path("mine.toml").write_text('extends = "q-learning"\ngamma = 0.9')
     runs = [quick(recipe=recipe, steps=100, horizon_steps=100) for recipe in ("q-learning", "mine.toml")]
-    recipes("q-learning.toml", classic={"epsilon": 0.5, "initial_value": 3}, eval={"epsilon": 0.5})
+    recipes("q-learning/default.toml", classic={"epsilon": 0.5, "initial_value": 3}, eval={"epsilon": 0.5})
     for run, recipe in zip(runs, ("q-learning", "mine.toml"), strict=True):
         later = quick(recipe=recipe, horizon_steps=100)
         assert (later.path, later.config) == (run.path, run.config.model_copy(update={"steps": 200}))
@@ -143,7 +143,9 @@ def test_the_old_command_finds_a_folder_of_an_earlier_format(recipes):
 
     folder = RunFolder(shutil.copytree(ROOT / "tests/data/format-1/cartpole", "checkpoints/dqn-CartPole-v1-0"))
     saved = folder.read_config()
-    recipes("dqn.toml", steps=150, dqn={"n_step": 2, "batch_size": 4, "epsilon": 0.3}, model={"layer_norm": False})
+    recipes(
+        "dqn/default.toml", steps=150, dqn={"n_step": 2, "batch_size": 4, "epsilon": 0.3}, model={"layer_norm": False}
+    )
     for _ in ("as released", "after a resume has rewritten it"):
         found = placed()
         assert (found.folder.path, saved.differences(found.config)) == (folder.path, [])

@@ -16,6 +16,7 @@ from drl.core.errors import UserError
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the recipes inside the package. A checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_DEFAULT = "default"  # the file for an environment that has none of its own
 _MAX_FILE_BYTES = 16 * 2**20  # a run's settings include its maze
 
 
@@ -54,30 +55,51 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def descriptions() -> dict[str, str]:
-    names = sorted({path.name.partition(".")[0] for path in RECIPES.glob("*.toml")})
-    return {name: read_toml(find_recipe(name, None, Path()))["description"] for name in names}
+    names = sorted({path.parent.name for path in RECIPES.glob("*/*.toml")})
+    return {name: read_toml(find_recipe(name, None, Path())).get("description", "") for name in names}
+
+
+def is_built_in(path: Path) -> bool:
+    return path.parent.parent == RECIPES
+
+
+def released_file(path: Path) -> Settings | None:
+    """What a built-in file held in formats 1 and 2, if it existed."""
+    name = f"{path.parent.name}.{path.stem}.toml".replace(f".{_DEFAULT}.", ".")
+    return earlier_releases().files.get(name) if is_built_in(path) else None
+
+
+def _in_its_folder(released_name: str) -> Path:
+    """`dqn.atari.toml` is now `dqn/atari.toml`."""
+    name, _, family = released_name.removesuffix(".toml").partition(".")
+    return RECIPES / name / f"{family or _DEFAULT}.toml"
 
 
 def variants_of(recipe: str, released: bool = False) -> list[Path]:
-    names = earlier_releases().files if released else (path.name for path in RECIPES.glob("*.toml"))
-    return sorted(RECIPES / name for name in names if name.partition(".")[0] == recipe.lower())
+    """A built-in recipe's files. Anything else has none."""
+    paths = map(_in_its_folder, earlier_releases().files) if released else RECIPES.glob("*/*.toml")
+    return sorted(path for path in paths if path.parent.name == recipe.lower())
 
 
 def find_recipe(recipe: str, families: Sequence[str] | None, beside: Path, released: bool = False) -> Path:
-    """A path, or a name: `NAME.FAMILY.toml` if there is one, else `NAME.toml`. With no families, any will do."""
+    """A path, or a name: `NAME/FAMILY.toml` if it exists, else `NAME/default.toml`. With no families, any will do."""
     name, variants = recipe.lower(), variants_of(recipe, released)
     if not variants:
-        path = beside / os.path.expanduser(recipe)  # noqa: PTH111 (Path's raises on an unknown user)
+        # Path's expanduser raises on an unknown user.
+        path = Path(os.path.normpath((beside / os.path.expanduser(recipe)).absolute()))  # noqa: PTH111
+        if not path.exists() and path.parent.resolve() == RECIPES and path.name in earlier_releases().files:
+            moved = _in_its_folder(path.name)
+            return find_recipe(moved.parent.name, [moved.stem], beside, released)
         if name.endswith((".toml", ".safetensors")) or path.is_file() or (path / "config.toml").is_file():
-            return Path(os.path.normpath(path.absolute()))
+            return path
         names = list(descriptions())
         nearest = difflib.get_close_matches(name, names, 1)
         advice = f"Did you mean {nearest[0]}?" if nearest else f"Give a .toml file, or one of: {', '.join(names)}."
         raise UserError(f"There is no recipe called {recipe!r}. {advice}")
-    for path in (*(RECIPES / f"{name}.{family}.toml" for family in families or ()), RECIPES / f"{name}.toml"):
-        if path in variants:
+    for family in (*(families or ()), _DEFAULT):
+        if (path := RECIPES / name / f"{family}.toml") in variants:
             return path
     if families is None:
         return variants[0]
-    suited = " and ".join(path.name.split(".")[1] for path in variants)
+    suited = " and ".join(path.stem for path in variants)
     raise UserError(f"The recipe {name} is for {suited} environments only. Try dqn.")

@@ -17,7 +17,7 @@ from drl.problems.maze import Maze
 
 EnvFunction: TypeAlias = Callable[[], Env]
 
-# The environments that recipes have files for, as NAME.FAMILY.toml.
+# The environments that recipes have files for, as configs/NAME/FAMILY.toml.
 _OWN_FAMILIES = {
     "drl/Maze-v0": "maze",
     "drl/RobotMaze-v0": "robotmaze",

@@ -10,7 +10,7 @@ from drl.algorithms import Algorithm
 from drl.algorithms.registry import algorithm_of, validate
 from drl.config.overrides import Settings
 from drl.config.plugins import PART_NAME
-from drl.config.recipes import RECIPES, descriptions, earlier_releases, find_recipe, read_toml, variants_of
+from drl.config.recipes import RECIPES, descriptions, find_recipe, is_built_in, read_toml, released_file, variants_of
 from drl.core.errors import UserError
 from drl.core.spelling import option, spells_flags
 
@@ -24,7 +24,7 @@ class Recipe(NamedTuple):
     """The files of a recipe, each after the one that it extends. The built-in ones come first."""
 
     name: str
-    base: str | None  # the built-in recipe that it is, or starts from
+    base: str | None  # the built-in recipe that it is or starts from, or a released file's name such as dqn.image.toml
     built_in: list[Settings]
     own: list[Settings]
     handwritten: list[Settings]  # those of its own that neither drl nor a run wrote
@@ -40,25 +40,29 @@ def read_recipe(recipe: str | None, families: Sequence[str] | None, released: bo
     paths: list[Path] = []
     files: list[Settings] = []
     wanted: Any = recipe
+    beside = Path()
     while wanted:
-        path = find_recipe(str(wanted), families, paths[-1].parent if paths else Path(), released)
+        path = find_recipe(str(wanted), families, beside, released)
         if path in paths:
             raise UserError(f"{path} extends itself, through {paths[-1]}.")
-        old = earlier_releases().files.get(path.name) if released and path.parent == RECIPES else None
+        old = released_file(path) if released else None
+        beside = RECIPES if old else path.parent  # the released files shared one folder
         paths.append(path)
         files.append(dict(old) if old else _read_recipe_file(path))
         wanted = _parent(paths, files)
 
-    by_name = bool(variants_of(recipe, released))
-    name = paths[0].name.partition(".")[0] if paths[0].parent == RECIPES else paths[0].name.removesuffix(".toml")
-    own = 0 if by_name else max(1, sum(path.parent != RECIPES for path in paths))
+    name = paths[0].parent.name if is_built_in(paths[0]) else paths[0].name.removesuffix(".toml")
+    own = sum(not is_built_in(path) for path in paths)
+    if not own and Path(recipe).name == paths[0].name:
+        own = 1  # a built-in file that is given by its path is the user's, so an edit to it describes another run
+    beneath = paths[own].parent.name if own < len(paths) else None
     return Recipe(
         name=str(files[0].setdefault("recipe", name)),
-        base=paths[own].name.partition(".")[0] if own < len(paths) else None,
+        base=beneath if own else Path(recipe).name.lower(),
         built_in=files[own:][::-1],
         own=files[:own][::-1],
         handwritten=[
-            file for path, file in zip(paths, files, strict=True) if path.parent != RECIPES and "sized_for" not in file
+            file for path, file in zip(paths, files, strict=True) if not is_built_in(path) and "sized_for" not in file
         ],
     )
 
@@ -77,7 +81,7 @@ def _read_recipe_file(path: Path) -> Settings:
 def _parent(paths: list[Path], files: list[Settings]) -> Any:
     """Of the last file. A user's needs to say only what differs from the recipe that is named after its algorithm."""
     path, file = paths[-1], files[-1]
-    if "extends" in file or path.parent == RECIPES:
+    if "extends" in file or is_built_in(path):
         return file.get("extends")
     if "format" in file:
         with suppress(UserError):
