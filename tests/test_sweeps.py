@@ -24,7 +24,7 @@ import drl
 from drl import cli, nets
 from drl.runtime import machine
 from drl.storage.checkpoint import Checkpoints
-from drl.sweeps.cluster import loopback_only
+from drl.sweeps.local_ray import loopback_only
 from drl.sweeps.plan import Plan
 from drl.sweeps.pool import Pool
 from drl.sweeps.shares import Resources, share_out

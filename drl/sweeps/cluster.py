@@ -1,7 +1,6 @@
-"""Starting Ray, or joining a cluster, with nothing sent to anyone else."""
+"""Connecting a sweep to Ray: to a cluster, or to a Ray of its own on this machine."""
 
 import logging
-import os
 import signal
 import site
 import socket
@@ -10,34 +9,15 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import node, ray_constants
 
 from drl.core.errors import UserError
 from drl.core.spelling import option
-from drl.runtime import machine
+from drl.sweeps import local_ray
 
 _CONNECT_SECONDS = 5
-_OBJECT_STORE_BYTES = 100 * 2**20  # a local sweep passes only settings through it, and replays need the memory
-
-
-@contextmanager
-def loopback_only() -> Iterator[None]:
-    """Ray processes that start within this listen on loopback, and contact nothing beyond it.
-
-    Ray has a public switch for neither. With its cluster mode on, it finds its address by a route to 8.8.8.8 and
-    listens on every interface. Its API server asks three clouds' metadata services where it is, even with the
-    dashboard and usage reporting off. A sweep has no use for that server.
-    """
-    with (
-        patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        patch.object(node.Node, "start_api_server"),
-    ):
-        yield
 
 
 @contextmanager
@@ -48,8 +28,7 @@ def connected(address: str | None, imports: Collection[str]) -> Iterator[None]:
         stack.callback(ray.shutdown)
         usual = signal.getsignal(signal.SIGTERM)
         if address is None:
-            stack.enter_context(loopback_only())
-            _start_locally()
+            local_ray.start()
         else:
             code = _own_code(imports)  # Ray's nodes fail on an empty list
             with _explained(address):
@@ -57,20 +36,6 @@ def connected(address: str | None, imports: Collection[str]) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():  # Ray has put in a handler of its own
             signal.signal(signal.SIGTERM, usual)
         yield
-
-
-def _start_locally() -> None:
-    # At Ray's usual low priority, runs all but stop beside any other busy process.
-    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path), RAY_worker_niceness="0"):
-        ray.init(
-            "local",
-            num_cpus=machine.usable_cores(),
-            resources={"TPU": 0},  # if it found one, Ray would ask a metadata service about it
-            object_store_memory=_OBJECT_STORE_BYTES,
-            _memory=machine.free_host_bytes(),  # unlike Ray's own figure, it heeds the limit of a SLURM job
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-        )
 
 
 def require_reachable(address: str) -> None:
