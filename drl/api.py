@@ -41,6 +41,8 @@ def train(
 
     Keywords are top-level settings (`steps`, `seed`, `gamma`, `num_envs`, `network`, `device`, `out`) or whole
     sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.
+
+    `init_from` starts a new run from trained weights: a run's folder, a .safetensors file, a `Run` or a `Policy`.
     """
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
     found = place(request)
@@ -56,7 +58,9 @@ def train(
 def _start(request: Request, found: Placement, quiet: bool) -> Run:
     _tell(found.notes)
     experiment = request.experiment(found.config)
-    return start_or_continue(found.config, request.source, found.folder, quiet, found.origin, experiment, found.is_new)
+    return start_or_continue(
+        found.config, request.source, found.folder, quiet, found.origin, experiment, found.is_new, request.start
+    )
 
 
 def resume(
@@ -78,6 +82,8 @@ def resume(
     with parts_of(folder.path):
         changes = merge(*map(adopt_parts, _changes(set, settings)))
         config = validate(merge(saved.model_dump(), here, changes))
+        if config.init_from != saved.init_from:
+            raise UserError(f"{folder.path} has started already. To start from other weights, train a new run.")
         source = saved_source(saved, env, imports)
         require_same_task(folder, saved, config, source)
         experiment = Experiment(source, config)

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from drl.core.records import Array, State
-from drl.nets import QNetwork
+from drl.nets import CategoricalHead, QNetwork
 
 # A rare reward is at most this many units. Steady rewards of one unit add up to as many at γ 0.99.
 _LARGEST_REWARD_UNITS = 100
 # The unit and the atoms move rarely and far, so that the network learns in fixed terms nearly all the time.
 _UNIT_GROWTH = 2
 _RANGE_GROWTH = 1.5
+# Rewards that are this many times larger or smaller than a loaded network's are taken to be in other units.
+_OTHER_UNITS = 10
 
 
 class ReturnRange:
@@ -53,6 +55,17 @@ class RewardScaling:
         self._networks, self._range = networks, return_range
         self._unit = self._total = 0.0
         self._count = 0
+        self._is_loaded = False
+        self._doubted_unit = self._largest = 0.0
+
+    def keep_loaded_values(self, *, has_unit: bool, same_task: bool) -> None:
+        """For networks that start from trained weights. With `has_unit`, their unit was measured as this one is."""
+        network = self._networks[0]
+        assert network.unit is not None
+        self._is_loaded, self._unit = True, network.unit.item() if has_unit else 0.0
+        self._doubted_unit = 0.0 if same_task else self._unit
+        if self._range and isinstance(network.returns, CategoricalHead):
+            self._range.reach = (network.returns.support[-1] * network.unit).item()
 
     def observe(self, envs: slice, rewards: Array, terminal: Array, first: Array, trained: bool = True) -> None:
         """Sees one step of those environments, before anything is learned from it.
@@ -60,7 +73,9 @@ class RewardScaling:
         A network's values are kept only once it is `trained` on some rewards. Until then its random initial weights
         are worth more, and moving the atoms again and again would blur them into a few copies.
         """
-        keep_values = trained and self._unit > 0
+        keep_values = self._is_loaded or (trained and self._unit > 0)
+        if trained and self._count:
+            self._doubted_unit = 0.0
         listed = rewards.tolist()  # plain Python is quicker than NumPy on so few
         grown = _UNIT_GROWTH * self._unit
         largest = 0.0
@@ -70,7 +85,9 @@ class RewardScaling:
                 self._count += 1
                 if size > largest:
                     largest = size
-        if largest > grown:  # nothing smaller can raise the unit
+        if self._doubted_unit:
+            self._reconsider_unit(largest)
+        elif largest > grown:  # nothing smaller can raise the unit
             typical = max(self._total / self._count, largest / _LARGEST_REWARD_UNITS)
             if typical > grown:
                 for network in self._networks:
@@ -83,11 +100,29 @@ class RewardScaling:
                 for network in self._networks:
                     network.move_atoms(self._range.reach / self._unit, keep_values)
 
+    def _reconsider_unit(self, largest: float) -> None:
+        """Another task may pay in other units. The weights then stay as they are, so values scale with the rewards."""
+        if not largest:
+            return
+        self._largest = max(self._largest, largest)
+        typical = max(self._total / self._count, self._largest / _LARGEST_REWARD_UNITS)
+        differs = typical > _OTHER_UNITS * self._doubted_unit or self._largest < self._doubted_unit / _OTHER_UNITS
+        before, self._unit = self._unit, typical if differs else self._doubted_unit
+        for network in self._networks if self._unit != before else ():
+            network.change_unit(self._unit, keep_values=False)
+            if self._range:
+                network.move_atoms(self._range.reach / before, keep_values=False)
+        if self._range:
+            self._range.reach *= self._unit / before
+
     def state_dict(self) -> State:
-        sizes = {"unit": self._unit, "total": self._total, "count": self._count}
+        sizes: State = {"unit": self._unit, "total": self._total, "count": self._count}
+        if self._is_loaded:
+            sizes["loaded"] = [self._doubted_unit, self._largest]
         return sizes | ({"range": self._range.state_dict()} if self._range else {})
 
     def load_state_dict(self, state: State) -> None:
         self._unit, self._total, self._count = state["unit"], state["total"], state["count"]
+        self._is_loaded, (self._doubted_unit, self._largest) = "loaded" in state, state.get("loaded", (0.0, 0.0))
         if self._range:
             self._range.load_state_dict(state["range"])

@@ -30,6 +30,7 @@ class RolloutAgent(Agent, ABC):
         super().__init__(network, optimizer, learning_rate, metrics)
         self._gamma, self._trace_decay = gamma, trace_decay
         self.sums_so_far: Array = np.zeros(1)  # of each environment's discounted rewards
+        self.doubts_reward_scale = False  # it was loaded from another task, whose rewards may have been far larger
 
     @torch.no_grad()
     def forward(self, observations: Tensor, mask: Tensor) -> Tensor:
@@ -60,6 +61,11 @@ class RolloutAgent(Agent, ABC):
         """Teaches the network's normaliser how large discounted sums are. Sums of the past need no estimate."""
         if self.network.reward_sums is None:
             return
+        if self.doubts_reward_scale and (largest := np.abs(experience.reward).max()):
+            self.doubts_reward_scale = False
+            # A running average soon rises to larger rewards, but would never come down to far smaller ones.
+            if 10 * largest / max(1 - self._gamma, 1e-3) < self.network.reward_sums.root_mean_square():
+                self.network.reward_sums.count.zero_()
         kept = self._gamma * experience.valid
         kept[1:] *= ~experience.terminal[:-1]
         sums = np.array(discounted_sums(experience.reward, kept, self.sums_so_far))

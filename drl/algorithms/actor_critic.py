@@ -13,7 +13,9 @@ from drl.algorithms.base import PROCESS_BYTES, IdleRules, Resources, Trainer
 from drl.algorithms.encoders import needs_bias
 from drl.algorithms.losses import own_loss
 from drl.algorithms.rollout import RolloutAlgorithm
+from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
+from drl.config.overrides import Settings
 from drl.config.types import Level, Positive, Probability, Section
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
@@ -86,6 +88,15 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
             "entropy_weight": settings.entropy_weight,
             "normalise_advantages": settings.normalise_advantages,
         }
+
+    @classmethod
+    def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
+        inherited = super().inherited_settings(start, source, recipe, given)
+        if "features.kind" in inherited:  # the first layer may fit, and must then see its inputs as it did
+            inherited["actor_critic.normalise_observations"] = "observations.mean" in start.weights
+        if "critic.weight" in start.weights:
+            inherited |= start.settings_under("actor_critic.shared_encoder")
+        return inherited
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -9,8 +10,13 @@ import numpy as np
 import torch
 from pydantic import model_validator
 
+from drl.algorithms.fitting import Fit, fit_weights
+from drl.algorithms.starting_point import StartingPoint
+from drl.config import sections
 from drl.config.overrides import Settings, merge
+from drl.config.plugins import part_names
 from drl.config.schema import Config
+from drl.config.types import capped, levels
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
@@ -23,6 +29,7 @@ from drl.runtime.generators import seeded_globals
 IdleRules: TypeAlias = Iterator[tuple[bool, str, str]]
 
 PROCESS_BYTES = 500_000_000  # Python with PyTorch, and what saving holds for a moment
+_MOST_EPSILON_ON_A_NEW_TASK = 0.1  # for a loaded policy, which more random actions would hide
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class Algorithm(Config, ABC):
         defaults: Changes to that recipe, such as `{"dqn": {"n_step": 3}}`.
         capturable: Whether a user's algorithm obeys the rules of capture.
         can_sample: Whether its network has `sample_actions`.
+        network_settings: Its own settings that shape its network, such as `("mine.width",)`. With `init_from`, they
+            come from the file unless the user gives them.
         learns_to_act: False if it only learns the values of a given policy.
     """
 
@@ -64,6 +73,9 @@ class Algorithm(Config, ABC):
     capturable: ClassVar[bool] = False
     can_sample: ClassVar[bool] = False
     learns_to_act: ClassVar[bool] = True
+    network_settings: ClassVar[tuple[str, ...]] = ()
+
+    _loaded: Fit | None = None
 
     @abstractmethod
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
@@ -74,15 +86,60 @@ class Algorithm(Config, ABC):
         """The agent, its memory, its environments and the loop that joins them."""
 
     def initial_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
-        """`build_network`, with weights that depend only on the run's seed."""
+        """`build_network`, with weights that depend only on the run's seed, or that come from `init_from`."""
         # Layers draw from the global generators, which are the caller's. On one thread, no rounding depends on the CPU.
         with seeded_globals(generator(self.seed, Stream.INITIALISATION, 1)), machine.torch_settings(1, tf32=False):
             torch.default_generator.manual_seed(int(generator(self.seed, Stream.INITIALISATION).integers(2**63)))
-            return self.build_network(spaces, bfloat16).float()
+            network = self.build_network(spaces, bfloat16).float()
+        if self.loaded:
+            self.loaded.load_into(network)
+        return network
 
     def blank_network(self, spaces: Spaces) -> PolicyNetwork:
         """A network whose weights are about to be loaded."""
         return self.initial_network(spaces)
+
+    def fit(self, start: StartingPoint, spaces: Spaces) -> Fit:
+        """What this algorithm's network can take from a saved policy. If that is nothing, it raises `UserError`."""
+        has_own_code = part_names(self.model_dump(include={"algorithm", "network"}))
+
+        def outline(spaces: Spaces) -> PolicyNetwork:
+            with nullcontext() if has_own_code else torch.device("meta"):  # a user's may not build without memory
+                return self.blank_network(spaces)
+
+        return fit_weights(start, self.model_dump(), spaces, outline)
+
+    def starting_with(self, fit: Fit | None) -> Self:
+        """A copy whose `initial_network` has those weights, and so has every target network that is made from it."""
+        other = self.model_copy()
+        other._loaded = fit
+        return other
+
+    @property
+    def loaded(self) -> Fit | None:
+        """What `init_from` gives, while the trainer of a run that has taken no step is built."""
+        return self._loaded
+
+    @classmethod
+    def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
+        """Those of a starting point's settings that replace the recipe's. All three have dotted keys."""
+        then, now = start.spaces, source.spaces
+        keys, inherited = [*cls.network_settings, *["network"] * (then.kind == now.kind)], {}
+        if (then.kind, then.observation.shape, then.dtype) == (now.kind, now.observation.shape, now.dtype):
+            keys += [f"features.{key}" for key in sections.Features.model_fields if key != "channels"]
+            if then.channels_last != now.channels_last:
+                inherited["features.channels"] = "last" if then.channels_last else "first"
+        return inherited | start.settings_under(*keys)
+
+    def settings_for_loaded_policy(self, same_task: bool) -> Settings:
+        """Changes to the recipe, with dotted keys, so that a trained policy acts from the first step."""
+        changes = {}
+        for name, section in self:
+            if isinstance(section, sections.EpsilonGreedy):
+                last = levels("epsilon", section.epsilon)[-1]
+                most = last if same_task else max(last, _MOST_EPSILON_ON_A_NEW_TASK)
+                changes[f"{name}.epsilon"] = capped(section.epsilon, most)
+        return changes
 
     @classmethod
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:

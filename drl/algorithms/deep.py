@@ -13,6 +13,7 @@ from drl import nets
 from drl.algorithms import devices
 from drl.algorithms.base import PROCESS_BYTES, Algorithm, IdleRules
 from drl.algorithms.encoders import build_features, feature_rules, own_encoder, resolved_features
+from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings, merge, read_count
 from drl.config.plugins import locate, part_names
@@ -160,6 +161,16 @@ class DeepAlgorithm(Algorithm):
         many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
         groups = 2 if source.protocol and settings["sized_for"] == "cuda" and many_envs else 1
         return merge({"envs": {"groups": groups}}, settings, {"network": network, "features": features})
+
+    @classmethod
+    def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
+        inherited = super().inherited_settings(start, source, recipe, given)
+        if "network" not in inherited:
+            return inherited
+        unwanted = {"model.dueling"}  # it belongs to the head
+        if given.get("network", inherited["network"]) != "impala":
+            unwanted |= {"model.width", "model.spectral_norm", "model.pool"}
+        return inherited | {key: value for key, value in start.settings_under("model").items() if key not in unwanted}
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)

@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from drl import nets
 from drl.agents import DQN, EpsilonGreedy, HeldExploration
 from drl.agents.reward_scaling import ReturnRange
-from drl.algorithms.base import IdleRules, require_discrete_actions
+from drl.algorithms.base import IdleRules, Resources, require_discrete_actions
 from drl.algorithms.encoders import needs_bias
 from drl.algorithms.losses import value_loss
 from drl.algorithms.replay import ReplayAlgorithm, ReplayUpdateSettings
+from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings
 from drl.config.plugins import PART_NAME
@@ -19,11 +20,13 @@ from drl.config.types import Level, Positive, Probability, Ramp, listed
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvSource, Spaces
+from drl.loops import ReplayLoop
 from drl.nets.encoders.egocentric import SMALLEST_SIDE
 from drl.ops.value_losses import Munchausen
 
 
 class DQNSettings(ReplayUpdateSettings, sections.EpsilonGreedy):
+    random_warmup: bool = True
     target_sync_steps: Positive
     target_mix: Annotated[Probability, Field(gt=0)] = 1.0
     double: bool = False
@@ -131,11 +134,18 @@ class DQNAlgorithm(ReplayAlgorithm):
             "return_range": self._return_range(),
         }
 
+    def build_loop(self, resources: Resources, device: torch.device) -> ReplayLoop:
+        loop, fit = super().build_loop(resources, device), self.loaded
+        if fit and fit.keeps_values and isinstance(loop.agent, DQN) and loop.agent.scaling:
+            loop.agent.scaling.keep_loaded_values(has_unit=fit.has_unit, same_task=fit.same_task)
+        return loop
+
     def _build_exploration(self) -> EpsilonGreedy:
         setting, warmup, hold_steps = self.dqn.epsilon, self.dqn.warmup_steps, self.dqn.explore_hold_steps
         if isinstance(setting, Ramp) and isinstance(setting.over, str):
             # A share of a short budget could be over before the first update.
             setting = setting.model_copy(update={"over": max(setting.steps(self.horizon_steps), 2 * warmup)})
+        warmup = warmup if self.dqn.random_warmup else 0
         if hold_steps > 1:
             return HeldExploration(self.schedule(setting), warmup, self.num_envs, hold_steps)
         return EpsilonGreedy(self.schedule(setting), warmup)
@@ -152,6 +162,27 @@ class DQNAlgorithm(ReplayAlgorithm):
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
         require_discrete_actions(settings, source)
         return super().resolve(settings, source, given)
+
+    @classmethod
+    def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
+        inherited = super().inherited_settings(start, source, recipe, given)
+        if "network" in inherited:
+            inherited |= {"dqn.egocentric": False} | start.settings_under("dqn.egocentric")
+        # A recipe that names a head or noisy layers, as c51 and rainbow do, was chosen for them.
+        if not recipe.get("dqn.noisy"):
+            inherited |= start.settings_under("dqn.noisy")
+        named = recipe.get("dqn.head", "scalar")
+        if start.q_head is None or start.q_head != given.get("dqn.head", start.q_head if named == "scalar" else named):
+            return inherited
+        inherited |= {"model.dueling": False} | start.settings_under(
+            "model.dueling", "dqn.head", "dqn.head_gain", "dqn.atoms", "dqn.value_range", "dqn.quantiles"
+        )
+        if start.q_head == "categorical":  # whether the atoms move is part of what they stand for
+            inherited |= start.settings_under("dqn.normalise_rewards") | {"dqn.advantage_weight": 0.0}
+        return inherited
+
+    def settings_for_loaded_policy(self, same_task: bool) -> Settings:
+        return super().settings_for_loaded_policy(same_task) | {"dqn.random_warmup": False}
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)

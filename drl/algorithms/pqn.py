@@ -10,6 +10,7 @@ from drl.algorithms.base import require_discrete_actions
 from drl.algorithms.encoders import needs_bias
 from drl.algorithms.losses import value_loss
 from drl.algorithms.rollout import RolloutAlgorithm
+from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings
 from drl.envs import EnvSource, Spaces
@@ -40,6 +41,11 @@ class PQNAlgorithm(RolloutAlgorithm):
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
         own = {"epsilon": self.schedule(self.pqn.epsilon), "loss": value_loss(self.pqn.loss)}
         return super().agent_arguments(spaces, device) | own
+
+    @classmethod
+    def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
+        head = {"model.dueling": False} | start.settings_under("model.dueling") if start.q_head == "scalar" else {}
+        return super().inherited_settings(start, source, recipe, given) | head
 
     @classmethod
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:

@@ -62,6 +62,7 @@ class RolloutAlgorithm(DeepAlgorithm):
         self, agent: RolloutAgent, groups: list[ResumableEnvs], capturable: bool, stream: int = 0
     ) -> RolloutLoop:
         settings, spaces = self.rollout, groups[0].envs.spaces
+        agent.doubts_reward_scale = self.loaded is not None and not self.loaded.same_task
         rollout = Rollout(
             settings.steps,
             sum(group.envs.num_envs for group in groups),

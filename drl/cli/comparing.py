@@ -7,7 +7,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 import drl
-from drl.cli.shared import Device, Gamma, Imports, Network, NumEnvs, Quiet, Recipe, Set, Steps, fail
+from drl.cli.shared import Device, Gamma, Imports, InitFrom, Network, NumEnvs, Quiet, Recipe, Set, Steps, fail
 from drl.core.formatting import format_number
 
 
@@ -48,6 +48,7 @@ def sweep(
     gamma: Gamma = None,
     num_envs: NumEnvs = None,
     network: Network = None,
+    init_from: InitFrom = None,
     device: Device = None,
     assignments: Set = None,
     imports: Imports = None,
@@ -58,7 +59,7 @@ def sweep(
         recipe, env, seeds=seeds, out=out, address=address,
         grid=grid or (), search=search or (), trials=trials, trials_at_once=trials_at_once,
         cores=cores, gpus=gpus, retries=retries, keep_replay=keep_replay,
-        steps=steps, gamma=gamma, num_envs=num_envs, network=network, device=device,
+        steps=steps, gamma=gamma, num_envs=num_envs, network=network, init_from=init_from, device=device,
         set=assignments or (), imports=imports or (), quiet=quiet,
     )  # fmt: skip
     if result.report:

@@ -10,6 +10,7 @@ Steps = Annotated[str | None, Option(metavar="N", help="The run's total: 1000000
 Gamma = Annotated[str | None, Option(metavar="G", help="The discount.")]
 NumEnvs = Annotated[str | None, Option(metavar="N", help="Environments played at once.")]
 Network = Annotated[str | None, Option(metavar="KIND", help="auto, tabular, linear, mlp, cnn or impala.")]
+InitFrom = Annotated[str | None, Option(metavar="RUN|FILE", help="Start from these trained weights.")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|mps", help="auto takes a GPU where it is faster.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as dqn.n_step=3.")]
 Imports = Annotated[list[str] | None, Option("--import", metavar="MODULE", help="A module of yours that is needed.")]

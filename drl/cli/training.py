@@ -13,6 +13,7 @@ from drl.cli.shared import (
     Device,
     Gamma,
     Imports,
+    InitFrom,
     Json,
     Network,
     NumEnvs,
@@ -33,6 +34,7 @@ def train(
     gamma: Gamma = None,
     num_envs: NumEnvs = None,
     network: Network = None,
+    init_from: InitFrom = None,
     device: Device = None,
     out: Annotated[str | None, Option(metavar="RUN", help="Default: checkpoints/RECIPE-ENV-SEED.")] = None,
     assignments: Set = None,
@@ -42,6 +44,7 @@ def train(
 ) -> None:
     """Train a recipe, or continue it if its folder holds the same run."""
     flags = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network, "device": device}
+    flags |= {"init_from": init_from}
     changes = [*(assignments or ()), *(["log.updates=true"] if explain else ())]
     _print_run(drl.train(recipe, env, out=out, set=changes, imports=imports or (), quiet=quiet, **flags))
 

@@ -1,11 +1,12 @@
 """The settings that every run has. Recipes give the values."""
 
+import os
 import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from drl.config import sections
 from drl.config.types import (
@@ -42,6 +43,8 @@ class Config(Section):
     life_loss_ends_episode: bool = Field(default_factory=lambda earlier: earlier.get("protocol") == "classic")
     num_envs: Annotated[Positive, Field(le=MAX_ENVS)]
     network: str
+    init_from: Annotated[str, BeforeValidator(lambda at: os.fspath(at) if isinstance(at, os.PathLike) else at)] = ""
+    init_checksum: str = ""  # of the weights that were there, which say which run this is wherever the file goes
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     sized_for: Literal["cpu", "cuda"]
     env_options: dict[str, Any] = {}
@@ -79,6 +82,11 @@ class Config(Section):
         """The settings that make `other` a different run, as 'key is ours, not theirs'."""
         ours, theirs = dotted(self.model_dump()), dotted(other.model_dump())
         keys = [key for key in ours | theirs if key.partition(".")[0] not in FREE_TO_CHANGE]
+        if self.init_checksum != other.init_checksum and (among is None or "init_from" in among):
+            if self.init_from == other.init_from:
+                return [f"init_from, {self.init_from}, held other weights"]
+            return [f"init_from is {self.init_from or 'none'}, not {other.init_from or 'none'}"]
+        keys = [key for key in keys if key not in ("init_from", "init_checksum")]
         changed = [key for key in keys if ours.get(key) != theirs.get(key) and (among is None or key in among)]
         if "env_options.layout" in changed:
             return ["maze is laid out differently"]

@@ -108,3 +108,12 @@ def levels(name: str, setting: ScheduleSetting) -> list[float]:
     if isinstance(setting, Piecewise):
         return [value for _, value in setting.points]
     return [setting.start, setting.end] if isinstance(setting, Ramp) else [setting]
+
+
+def capped(setting: ScheduleSetting, most: float) -> Any:
+    """The schedule as a file would give it, in the same form, with no value above `most`."""
+    if isinstance(setting, Piecewise):
+        return {"kind": setting.kind, "points": [(step, min(value, most)) for step, value in setting.points]}
+    if isinstance(setting, Ramp):
+        return setting.model_dump() | {"start": min(setting.start, most), "end": min(setting.end, most)}
+    return min(setting, most)

@@ -8,13 +8,15 @@ from typing import Any, Self, TypeAlias
 
 from drl.algorithms import Algorithm, devices
 from drl.algorithms.registry import algorithm_of, validate
-from drl.config.overrides import Settings, merge, read_count
+from drl.algorithms.starting_point import StartingPoint
+from drl.config.overrides import Settings, from_assignments, merge, read_count
 from drl.config.plugins import PART_NAME, adopt_parts, locate, named_parts
 from drl.config.schema import dotted
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvSource, find_env
 from drl.envs.names import import_requested
+from drl.experiments.fine_tuning import name_of_start, read_start
 from drl.experiments.idle_settings import idle_settings
 from drl.experiments.probing import Experiment
 from drl.experiments.recipe_chain import Recipe, read_recipe, with_defaults
@@ -51,11 +53,20 @@ class Request:
         if not isinstance(self.out, str | os.PathLike | None):
             raise UserError(f"out must be a path, not {self.out!r}.")
         self._early = early
+        self._init_from = "" if early.get("init_from", "") == "" else name_of_start(early["init_from"])
+        self.start: StartingPoint | None = None
+        with suppress(UserError):  # a run that has started no longer needs the file
+            self.start = read_start(early["init_from"]) if self._init_from else None
         self.recipe = self._read_recipe()
         self._experiments: list[Experiment] = []
 
     def _read_recipe(self, released: bool = False) -> Recipe:
         recipe = read_recipe(self._recipe_given, self.source.families, released)
+        if self._init_from:
+            # A run's config.toml is then a recipe like ours: its exploration was not chosen for a trained policy.
+            saved = [file for file in recipe.own if "format" in file and file.get("init_from", "") != self._init_from]
+            own = [file for file in recipe.own if file not in saved]
+            recipe = recipe._replace(built_in=[*recipe.built_in, *saved], own=own)
         if not PART_NAME.fullmatch(name := str(self._early.get("algorithm"))):
             return recipe
         recipe = with_defaults(recipe, algorithm_of(self._early))
@@ -74,6 +85,11 @@ class Request:
         with suppress(UserError):  # an earlier run may have settings that today's recipe refuses
             return self.resolve().seed
         return read_count("seed", merge(self._early, *self._changes).get("seed", 0))
+
+    @property
+    def lacks_start(self) -> bool:
+        """Whether `init_from` names a policy that cannot be read."""
+        return bool(self._init_from) and self.start is None
 
     def given(self, sized_for: str) -> set[str]:
         """The keys that the user gave, directly or in files."""
@@ -97,13 +113,44 @@ class Request:
         `sized_like` lends only its choice of [cpu] or [cuda]. With `released`, the recipe is as in formats 1 and 2.
         """
         recipe = self._read_recipe(released) if released else self.recipe
-        files = [*([_kept_settings(continued)] if continued else recipe.built_in), *recipe.own]
+        if self.lacks_start and not (continued and continued.init_from == self._init_from):
+            self.start = read_start(self._early["init_from"])  # says what is wrong with it
+        if continued:
+            return self._resolve([_kept_settings(continued)], recipe.own, sized_like, released, continued=True)
+        return self._resolve(recipe.built_in, recipe.own, sized_like, released)
+
+    def _resolve(
+        self,
+        built_in: list[Settings],
+        own: list[Settings],
+        sized_like: Algorithm | None,
+        released: bool,
+        continued: bool = False,
+    ) -> Algorithm:
+        files = [*built_in, *own]
         source, plain = self.source, merge(*files, *self._changes)
         sized_for = plain.get("sized_for") or (sized_like and sized_like.sized_for)
         if sized_for is None:
             on_cuda = devices.choose_device(plain.get("device", "auto"), source.spaces).type == "cuda"
             sized_for = "cuda" if on_cuda else "cpu"
-        settings = _flattened(files, sized_for, self._changes)
+        chosen = _flattened(files if continued else own, sized_for, self._changes)
+
+        def with_defaults_changed(changes: Settings) -> Algorithm:
+            settings = _flattened([*built_in, *from_assignments(changes), *own], sized_for, self._changes)
+            return self._validated(settings, chosen, sized_for, sized_like if released else None)
+
+        if continued or not self.start:
+            return with_defaults_changed({})
+        recipes = dotted(_flattened(built_in, sized_for, ()))
+        inherited = algorithm_of(plain).inherited_settings(self.start, source, recipes, dotted(chosen))
+        config = with_defaults_changed(inherited)
+        stated = {"first": False, "last": True}.get(config.features.channels, source.spaces.channels_last)
+        if (fit := config.fit(self.start, source.spaces.with_channels_last(stated))).keeps_policy:
+            return with_defaults_changed(inherited | config.settings_for_loaded_policy(fit.same_task))
+        return config
+
+    def _validated(self, settings: Settings, chosen: Settings, sized_for: str, old_run: Algorithm | None) -> Algorithm:
+        source = self.source
         if settings.get("steps") == "auto" and source.suggested_steps:
             settings["steps"] = source.suggested_steps
 
@@ -112,7 +159,7 @@ class Request:
             raise UserError("The id chooses the protocol: ALE/Pong-v5 is sticky, and PongNoFrameskip-v4 is classic.")
         defaults: Settings = {"horizon_steps": settings.get("steps"), "network": "auto"}
         # Format 1 did not scale images of floats.
-        scale = sized_like.features.scale if sized_like and released else source.spaces.suggested_scale()
+        scale = old_run.features.scale if old_run else source.spaces.suggested_scale()
         defaults["features"] = {"kind": "auto", "scale": scale}
         if source.suggested_gamma:
             defaults["gamma"] = source.suggested_gamma
@@ -123,7 +170,10 @@ class Request:
             "max_episode_steps": source.max_episode_steps,
             "sized_for": sized_for,
         }
-        chosen = _flattened(files if continued else recipe.own, sized_for, self._changes)
+        if self.start:
+            facts |= {"init_from": self._init_from, "init_checksum": self.start.checksum}
+        elif not settings.get("init_from"):
+            facts["init_checksum"] = ""
         config = validate(algorithm_of(settings).resolve(merge(defaults, settings, facts), source, chosen))
         require_playable(config.eval.epsilon, source.spaces)
         for name in named_parts(config.model_dump()):

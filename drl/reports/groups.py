@@ -5,6 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -137,9 +138,11 @@ def _agent_settings(config: Algorithm) -> Settings:
         *FREE_TO_CHANGE,
         "seed",
         "sized_for",
+        "init_checksum",
         *(["horizon_steps"] if config.horizon_steps == config.steps else []),
     }
     settings = dotted(config.model_dump())
+    settings["init_from"] = config.init_from and f"{Path(config.init_from).stem[-30:]}#{config.init_checksum[:6]}"
     return {key: value for key, value in settings.items() if key in kept or key.partition(".")[0] not in ignored}
 
 
@@ -157,6 +160,7 @@ def _names(everyone: Sequence[Settings], name_key: str) -> list[str]:
     def name(own: Settings) -> str:
         namesakes = [other for other in everyone if other[name_key] == own[name_key]]
         telling = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
+        telling = [key for key in telling if own[key] != ""]  # a run that has no init_from says nothing of it
         return " ".join([own[name_key], *(f"{key}={_shortened(str(own[key]))}" for key in telling)])
 
     return [name(own) for own in everyone]

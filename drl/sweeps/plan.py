@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drl.algorithms import Algorithm, Resources, devices
+from drl.algorithms.starting_point import StartingPoint
 from drl.config.overrides import Settings, from_assignments, merge
 from drl.config.plugins import given_parts, remember_parts
 from drl.core.errors import UserError
@@ -38,6 +39,7 @@ class Job:
     memory_bytes: int  # of the host's, to reserve for it; 0 if it has finished
     origin: Origin
     idle_settings: dict[str, str]  # of those that the user gave, with the reasons
+    start: StartingPoint | None  # what `init_from` names, since a node may not have the file
 
     def finished(self) -> Run | None:
         return RunFolder(self.path).complete(self.config)
@@ -67,6 +69,8 @@ class Plan:
     def rehearse(self, point: Point) -> None:
         """Some mistakes show only when the parts are built. What another machine or a GPU can hold is unknown here."""
         request = self._request(self.envs[0], point)
+        if request.lacks_start:  # then every run has started, or `jobs` would have refused
+            return
         config = self._placed(request, request.resolve())
         if not self.on_cluster and config.device == "cpu":
             config.build_trainer(Resources(request.source)).loop.close()
@@ -94,7 +98,8 @@ class Plan:
                 memory = (
                     0 if found.folder.complete(config) else config.host_bytes(configure_source(request.source, config))
                 )
-            yield Job(found.folder.path, config, function, modules, dict(given_parts), memory, found.origin, idle)
+            path, parts = found.folder.path, dict(given_parts)
+            yield Job(path, config, function, modules, parts, memory, found.origin, idle, request.start)
 
     def _placed(self, request: Request, config: Algorithm) -> Algorithm:
         """`auto` is settled here, or a run would take a GPU that Ray has not given it."""

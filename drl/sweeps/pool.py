@@ -40,7 +40,7 @@ def _train(job: Job, home: Any, home_node: str, keep_replay: bool, flags: bool) 
             if folder.complete(job.config) is None:
                 source = saved_source(job.config, job.env_function, job.modules)
                 (experiment := Experiment(source, job.config)).evidence()  # to see what training then changes
-                start_or_continue(job.config, source, folder, True, job.origin, experiment)
+                start_or_continue(job.config, source, folder, True, job.origin, experiment, start=job.start)
             if not keep_replay:
                 folder.drop_replay()
     except (UserError, NumericalError) as error:

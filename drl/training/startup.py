@@ -6,7 +6,9 @@ from functools import partial
 import torch
 
 from drl.algorithms import Algorithm, Resources
+from drl.algorithms.fitting import Fit
 from drl.algorithms.registry import validate_saved
+from drl.algorithms.starting_point import StartingPoint
 from drl.config.plugins import remember_parts
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
@@ -15,6 +17,7 @@ from drl.core.records import State
 from drl.core.seeds import Stream, generator
 from drl.core.spelling import assignment, option
 from drl.envs import EnvSource, Spaces
+from drl.experiments.fine_tuning import INITIAL, start_of_run
 from drl.experiments.origin import Origin
 from drl.experiments.probing import Experiment
 from drl.loops import Loop
@@ -28,7 +31,7 @@ from drl.runtime.streams import forgiving_output
 from drl.storage.checkpoint import Checkpoints
 from drl.storage.events import EventLog
 from drl.storage.folder import FolderInUse, Run, RunFolder, command_for
-from drl.storage.trees import read_tree
+from drl.storage.trees import read_tree, write_tree
 from drl.training.env_settings import configure_source
 from drl.training.monitor import Monitor
 from drl.training.progress import ProgressDisplay
@@ -43,8 +46,12 @@ def start_or_continue(
     origin: Origin | None = None,
     experiment: Experiment | None = None,
     is_new: bool = False,
+    start: StartingPoint | None = None,
 ) -> Run:
-    """`origin` is recorded in the folder. With `is_new`, no run that has a policy may be there."""
+    """`origin` is recorded in the folder. With `is_new`, no run that has a policy may be there.
+
+    `start` is what `init_from` names, if that has been read already.
+    """
     remember_parts(folder.path, config.model_dump())
     cores = min(config.machine.threads or machine.usable_cores(), machine.usable_cores())
     checkpoints = Checkpoints(folder.state, cores)
@@ -83,11 +90,16 @@ def start_or_continue(
             source.rendering()  # refuses one that cannot render
         best_value = plan_maze(config, source)
         followed = _policy_to_follow(config, source, saved)
-        trainer = config.build_trainer(Resources(source, cores, followed.act if followed else None))
+        start = start_of_run(config, folder, start) if config.init_from and not saved else None
+        fit = config.fit(start, source.spaces) if start else None
+        trainer = config.starting_with(fit).build_trainer(Resources(source, cores, followed.act if followed else None))
         loop = stack.enter_context(closing(trainer.loop))
         stack.enter_context(seeded_globals(generator(config.seed, Stream.GLOBALS, record.steps), trainer.device))
         folder.require_disk(trainer.checkpoint_bytes)
         _announce(config, source, trainer.device, display)
+        if fit:
+            fit.load_into(trainer.network())  # for a user's algorithm that does not call `initial_network`
+            _announce_fit(config, fit, display)
         for note in trainer.notes:
             display.say(note)
         if best_value is not None:
@@ -106,6 +118,8 @@ def start_or_continue(
         if origin is not None:
             origin.write(folder.request)
         folder.write_config(config)
+        if start:
+            write_tree(folder.path / INITIAL, "policy", start.tree)
         events = stack.enter_context(closing(EventLog(folder.path, loop.steps, saved and saved["events"])))
         monitor = Monitor(config, events, display, loop.steps, saved and saved["monitor"])
         evaluator = stack.enter_context(closing(Evaluator(source, cores)))
@@ -192,6 +206,12 @@ def _announce(config: Algorithm, source: EnvSource, device: torch.device, displa
         f"Training {config.recipe} on {source.name}{protocol}: {config.network} network, {device.type}, "
         f"gamma {config.gamma:g}, episodes cut at {config.max_episode_steps:,} steps."
     )
+
+
+def _announce_fit(config: Algorithm, fit: Fit, display: ProgressDisplay) -> None:
+    """`quiet` does not hide that some weights were left out."""
+    is_whole = not (fit.left_out or fit.fresh)
+    (display if is_whole else ProgressDisplay(bar=False)).say(f"The run starts from {config.init_from}. {fit}")
 
 
 def _announce_ended_schedules(config: Algorithm, steps: int, earlier_budget: int, display: ProgressDisplay) -> None:

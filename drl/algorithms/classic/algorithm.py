@@ -12,6 +12,7 @@ from drl.algorithms.base import PROCESS_BYTES, Algorithm, IdleRules, Resources, 
 from drl.algorithms.classic.maze_verdict import maze_verdict
 from drl.algorithms.classic.steps import feature_function, follow, print_update
 from drl.algorithms.encoders import build_features, feature_rules, needs_bias, resolved_features
+from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings
 from drl.config.types import Probability, ScheduleSetting, levels
@@ -60,7 +61,11 @@ class ClassicAlgorithm(Algorithm):
         assert isinstance(network, nets.QNetwork)
         encoder, head = network.encoder, network.head
         function = LinearValues(encoder.features + (head.bias is not None), head.out_features)
-        if isinstance(encoder, nets.Flatten):
+        if self.loaded:
+            function.table[: encoder.features] = head.weight.detach().T
+            if head.bias is not None:
+                function.table[-1] = head.bias.detach()
+        elif isinstance(encoder, nets.Flatten):
             function.table[-1] = settings.initial_value
         else:
             function.table[:] = settings.initial_value / (self.features.tilings if self.features.kind == "tiles" else 1)
@@ -131,11 +136,17 @@ class ClassicAlgorithm(Algorithm):
             network = "tabular" if features["kind"] in ("one-hot", "boxes") else "linear"
         return settings | {"network": network, "features": features}
 
+    @classmethod
+    def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
+        is_linear = start.settings["network"] in ("tabular", "linear")
+        return super().inherited_settings(start, source, recipe, given) if is_linear else {}
+
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)
         yield from feature_rules(self.features.kind)
         yield True, "machine.replay", f"in {self.algorithm}, which has no replay"
         yield True, "machine.precision machine.graphs", "on classic agents"
+        yield bool(self.init_from), "classic.initial_value", "with init_from"
         yield not self.classic.trace_decay, "classic.traces", "without classic.trace_decay"
         yield self._acts_at_random and self.classic.epsilon != 1, "classic.epsilon", "when the policy is random"
 
