@@ -149,7 +149,7 @@ class Request:
             return with_defaults_changed(inherited | config.settings_for_loaded_policy(fit.same_task))
         return config
 
-    def _validated(self, settings: Settings, chosen: Settings, sized_for: str, old_run: Algorithm | None) -> Algorithm:
+    def _validated(self, settings: Settings, chosen: Settings, sized_for: Any, old_run: Algorithm | None) -> Algorithm:
         source = self.source
         if settings.get("steps") == "auto" and source.suggested_steps:
             settings["steps"] = source.suggested_steps
