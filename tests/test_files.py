@@ -13,7 +13,7 @@ import pytest
 import safetensors
 import safetensors.numpy
 from gymnasium import spaces
-from support import ROOT, contents, curve, events, saved_loop, train
+from support import ROOT, as_bytes, contents, curve, events, saved_loop, train
 from toy_envs import Loop
 
 import drl
@@ -62,14 +62,17 @@ def test_curves_appear_while_the_first_episode_is_still_under_way(monkeypatch):
 
 
 def test_the_policy_file_alone_suffices_and_needs_no_pickle(monkeypatch):
-    expected = drl.evaluate(train("FrozenLake-v1", env_options={"map_name": "8x8"}), episodes=3)
+    train("FrozenLake-v1", env_options={"map_name": "8x8"})
     for name in ("load", "loads", "Unpickler"):
         monkeypatch.delattr(pickle, name)
     drl.resume("run", steps=700, quiet=True)
-    shutil.move("run/best.safetensors", "agent.safetensors")
+    expected, weights = drl.evaluate("run", episodes=9), as_bytes(drl.load("run").network.state_dict())
+    assert len(set(expected.lengths)) > 2  # every score may be 0, but the lengths depend on the policy and the map
+    shutil.move("run/policy.safetensors", "agent.safetensors")
     shutil.rmtree("run")
     assert drl.load("agent.safetensors").spaces.discrete_sizes == [64]
-    assert drl.evaluate("agent.safetensors", "FrozenLake-v1", episodes=3).env == expected.env
+    assert drl.evaluate("agent.safetensors", "FrozenLake-v1", episodes=9) == expected
+    assert as_bytes(drl.load("agent.safetensors").network.state_dict()) == weights
 
 
 def test_a_module_named_in_a_file_is_imported_only_when_asked(tmp_path, monkeypatch):

@@ -140,7 +140,7 @@ def test_names_stay_text():
     write_run("runs/b", 1, [(10, 1)], recipe=f"_{name}")
     page = drl.report("runs", "report").page.read_text()
     assert "<script" not in page and "&lt;script&gt;{{7*7}}名" in page
-    assert all(source.startswith("data:image/png") for source in re.findall(r'(?:src|href)="([^"]*)', page))
+    assert set(re.findall(r'(?:src|href)="([^";]*)', page)) == {"data:image/png"}
     first = rows("scores.csv")[0]
     assert (first["env"], first["agent"], first["score"]) == (f"'@../{name}.txt", f"'{name}", "-3.0")
     assert len(list(Path("report").glob("*.png"))) == page.count("<img") == 3

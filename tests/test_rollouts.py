@@ -105,7 +105,11 @@ def test_the_default_recipe_finds_the_robots_best_route(recipe):
     workers = ["a3c.workers=2"] if recipe == "a3c" else []
     run = drl.train(recipe, "drl/RobotMaze-v0", steps="10k", quiet=True, set=workers)
     assert (run.config.network, run.score) == ("linear", 80)
-    assert "right" in drl.show(run) or ">" in drl.show(run)
+    rows = [line.split() for line in drl.show(run).splitlines()]
+    if recipe == "pqn":  # a Q-table, in which each state's row ends with its best action
+        assert {row[0]: row[-1] for row in rows if row[0] in ("6", "7")} == {"6": "right", "7": "right"}
+    else:  # arrows on the grid, whose last row runs from the start to the exit
+        assert rows[-1] == [">", ">", "G"]
 
 
 def test_ppo_learns_cartpole():
@@ -188,7 +192,7 @@ def test_minibatches_of_one_stay_finite():
         settings = {"rollout.steps": steps, "rollout.minibatches": 8, "actor_critic.normalise_advantages": True}
         run = train(recipe="ppo", num_envs=1, steps=100, out=f"{steps}", set=settings)
         assert run.updates >= 190
-        assert np.isfinite([loss for _, loss in curve(run, "train/policy_loss")]).all()
+        assert {bool(np.isfinite(loss)) for _, loss in curve(run, "train/policy_loss")} == {True}
 
 
 @pytest.mark.parametrize("recipe", ["ppo", "pqn"])
