@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from drl.sweeps.sweeping import Sweep, sweep
     from drl.teaching.showing import show
     from drl.teaching.solving import solve
+    from drl.training.event import Event
 
 __all__ = [
     "Evaluation",
+    "Event",
     "Policy",
     "Report",
     "Run",
@@ -42,6 +44,7 @@ __all__ = [
 
 _HOMES = {
     "Evaluation": "policies.evaluation",
+    "Event": "training.event",
     "Policy": "policies.policy",
     "Report": "reports.reporting",
     "Run": "storage.folder",

@@ -1,7 +1,7 @@
 """The calls that `import drl` offers. The commands are thin covers over them."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -22,6 +22,7 @@ from drl.policies.sources import saved_source
 from drl.runtime import machine
 from drl.runtime.streams import forgiving_output
 from drl.storage.folder import FolderInUse, Run, RunFolder
+from drl.training.callbacks import Callback, Callbacks
 from drl.training.progress import ProgressDisplay
 from drl.training.startup import start_or_continue
 
@@ -30,6 +31,7 @@ def train(
     recipe: RecipeName,
     env: str | os.PathLike[str] | EnvFunction | None = None,
     *,
+    callback: Callback | Sequence[Callback] | None = None,
     set: Iterable[str] | Mapping[str, Any] = (),
     imports: Collection[str] = (),
     quiet: bool = False,
@@ -43,23 +45,33 @@ def train(
     sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.
 
     `init_from` starts a new run from trained weights: a run's folder, a .safetensors file, a `Run` or a `Policy`.
+    `callback` is a function of a `drl.Event`, or a list of them. It is called every `log.every_steps`, and at the end.
     """
+    callbacks = Callbacks(callback)
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
     found = place(request)
     try:
-        return _start(request, found, quiet)
+        return _start(request, found, quiet, callbacks)
     except FolderInUse:
         # Different requests that start together all find the same default folder free.
         if request.out or not found.is_new or not found.folder.wait_for_run():
             raise
-    return _start(request, place(request), quiet)
+    return _start(request, place(request), quiet, callbacks)
 
 
-def _start(request: Request, found: Placement, quiet: bool) -> Run:
+def _start(request: Request, found: Placement, quiet: bool, callbacks: Callbacks) -> Run:
     _tell(found.notes)
     experiment = request.experiment(found.config)
     return start_or_continue(
-        found.config, request.source, found.folder, quiet, found.origin, experiment, found.is_new, request.start
+        found.config,
+        request.source,
+        found.folder,
+        quiet,
+        found.origin,
+        experiment,
+        found.is_new,
+        request.start,
+        callbacks=callbacks,
     )
 
 
@@ -67,12 +79,17 @@ def resume(
     run: str | os.PathLike[str],
     env: EnvFunction | None = None,
     *,
+    callback: Callback | Sequence[Callback] | None = None,
     set: Iterable[str] | Mapping[str, Any] = (),
     imports: Collection[str] = (),
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Continues a run exactly. `steps` is its new total. `env` is needed if the run had a function there."""
+    """Continues a run exactly. `steps` is its new total. `env` is needed if the run had a function there.
+
+    A run that a callback has stopped goes on to its budget. `callback` is as in `train`.
+    """
+    callbacks = Callbacks(callback)
     import_requested(imports)
     folder = RunFolder(run)
     if not folder.config.is_file() or (saved := folder.saved_config()) is None:
@@ -89,7 +106,7 @@ def resume(
         experiment = Experiment(source, config)
         origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
         _tell(notes)
-        return start_or_continue(config, source, folder, quiet, origin, experiment)
+        return start_or_continue(config, source, folder, quiet, origin, experiment, callbacks=callbacks, past_stop=True)
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:

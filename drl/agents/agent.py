@@ -61,6 +61,13 @@ class Agent:
         means = {name: mean * (scale if name in _IN_REWARD_UNITS else 1) for name, mean in self._metrics.take().items()}
         return means if self.learning_rate is None else means | {"learning_rate": self.learning_rate(steps)}
 
+    def peek_metrics(self, steps: int) -> dict[str, float]:
+        """What `take_metrics` would give now. The means go on accumulating."""
+        before = self._metrics.state_dict()
+        metrics = self.take_metrics(steps)
+        self._metrics.load_state_dict(before)
+        return metrics
+
     def state_dict(self) -> State:
         return attributes_state(self._own_attributes())
 

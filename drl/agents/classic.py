@@ -106,20 +106,27 @@ class ClassicAgent(ABC):
         for index, value in features:
             weights[index * width + output] += amount * value
 
-    def take_metrics(self) -> dict[str, float]:
-        """Means since the last call, or nothing if there was no update."""
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        """Means since they were last taken, or nothing if there was no update. After a `peek` they go on."""
         count, sums = self.updates - self._measured_from, {"q": self._estimates, "loss": self._squared_errors}
-        self._measured_from, self._estimates, self._squared_errors = self.updates, 0.0, 0.0
+        if not peek:
+            self._measured_from, self._estimates, self._squared_errors = self.updates, 0.0, 0.0
         if not math.isfinite(sums["loss"]):
             raise NumericalError(f"train/loss is {sums['loss']}; try a new run with a lower classic.step_size")
         return {name: total / count for name, total in sums.items() if count}
 
     def state_dict(self) -> State:
-        return {"function": self.function.state_dict(), "updates": self.updates, "rng": self._rng.getstate()}
+        return {
+            "function": self.function.state_dict(),
+            "updates": self.updates,
+            "rng": self._rng.getstate(),
+            "measured": [self._measured_from, self._estimates, self._squared_errors],
+        }
 
     def load_state_dict(self, state: State) -> None:
         self.function.load_state_dict(state["function"])
-        self.updates = self._measured_from = state["updates"]
+        self.updates = state["updates"]
+        self._measured_from, self._estimates, self._squared_errors = state.get("measured", [self.updates, 0.0, 0.0])
         version, words, spare = state["rng"]
         self._rng.setstate((version, tuple(words), spare))
 

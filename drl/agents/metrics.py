@@ -1,11 +1,13 @@
 """What an agent measures while it learns."""
 
+import json
 import math
 
 import torch
 from torch import Tensor
 
 from drl.core.errors import NumericalError, UserError
+from drl.core.records import State
 
 _MOST_METRICS = 256
 
@@ -41,3 +43,11 @@ class Metrics:
             if not math.isfinite(total := sums[row]):
                 raise NumericalError(f"train/{name} is {total}; try a new run with a lower optimizer.learning_rate")
         return {name: sums[row] / counts[row] for name, row in self._rows.items() if counts[row]}
+
+    def state_dict(self) -> State:
+        return {"rows": json.dumps(self._rows), "sums": self._sums.clone(), "counts": self._counts.clone()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._rows = json.loads(state["rows"])
+        self._sums.copy_(state["sums"])
+        self._counts.copy_(state["counts"])

@@ -1,6 +1,5 @@
 """Saving an agent's attributes, so that a subclass resumes exactly without code of its own."""
 
-import json
 import logging
 from collections import deque
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from drl.core.plain import from_json, to_json
 from drl.core.records import State
 from drl.nets import TargetNetwork
 from drl.nets.attributes import attribute_state, load_attribute_state
@@ -51,7 +51,7 @@ def load_attributes(owner: Any, state: State, device: torch.device) -> None:
         elif type(value) in GENERATOR_TYPES:
             set_generator_state(value, saved)
         elif isinstance(saved, str):
-            _load_container(owner, name, json.loads(saved, object_hook=_from_tagged))
+            _load_container(owner, name, from_json(saved))
         elif isinstance(saved, Tensor) and isinstance(value, Tensor) and value.shape == saved.shape:
             value.detach().copy_(saved)
         else:
@@ -68,7 +68,7 @@ def _module_of(value: Any) -> nn.Module | None:
 
 def _container_state(name: str, container: Any) -> State:
     try:
-        return {name: json.dumps(_tagged(container))}
+        return {name: to_json(container)}
     except TypeError as error:
         if name not in _warned:
             _warned.add(name)
@@ -89,28 +89,3 @@ def _load_container(owner: Any, name: str, items: Any) -> None:
         container.update(items)
     else:
         container.extend(items)
-
-
-def _tagged(value: Any) -> Any:
-    """JSON has no tuples, sets or bytes, and only text as keys."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, int | float | str | None):
-        return value
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
-    if isinstance(value, dict):
-        return {"dict": [[_tagged(key), _tagged(entry)] for key, entry in value.items()]}
-    if isinstance(value, list | deque):
-        return list(map(_tagged, value))
-    if isinstance(value, tuple):
-        return {"tuple": list(map(_tagged, value))}
-    if isinstance(value, set):
-        return {"set": sorted(map(_tagged, value), key=repr)}
-    raise TypeError(f"a {type(value).__name__}")
-
-
-def _from_tagged(tagged: dict[str, Any]) -> Any:
-    ((kind, contents),) = tagged.items()
-    readers: dict[str, Any] = {"bytes": bytes.fromhex, "dict": dict, "tuple": tuple, "set": set}
-    return readers[kind](contents)

@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -43,8 +43,8 @@ def train(
     quiet: Quiet = False,
 ) -> None:
     """Train a recipe, or continue it if its folder holds the same run."""
-    flags = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network, "device": device}
-    flags |= {"init_from": init_from}
+    flags: dict[str, Any] = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network}
+    flags |= {"device": device, "init_from": init_from}
     changes = [*(assignments or ()), *(["log.updates=true"] if explain else ())]
     _print_run(drl.train(recipe, env, out=out, set=changes, imports=imports or (), quiet=quiet, **flags))
 

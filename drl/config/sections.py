@@ -87,7 +87,7 @@ class Envs(Section):
 
 class Eval(Section):
     every_steps: Count
-    episodes: Annotated[Positive, Field(le=1_000_000)] = 10
+    episodes: Annotated[Count, Field(le=1_000_000)] = 10
     epsilon: Probability = 0.0
     sample: bool = False
     clip_steps: Annotated[Count, Field(le=10_000)] = 0
@@ -106,6 +106,7 @@ class Goal(Section):
 class Checkpoint(Section):
     every_steps: Count
     every_seconds: Level = 180.0
+    keep_every_steps: Count = 0
 
 
 class Log(Section):

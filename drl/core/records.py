@@ -84,11 +84,19 @@ class Experience(NamedTuple):
 
 
 class Episode(NamedTuple):
-    """A whole game, with its real score."""
+    """A whole episode of training.
+
+    Attributes:
+        ended_at_step: The run's count of steps at the episode's last one.
+        score: In the environment's own units, and never clipped.
+        length: In steps.
+        info: A copy of the last step's `info`, with its numbers, text, arrays and containers of those.
+    """
 
     ended_at_step: int
     score: float
     length: int
+    info: dict[Any, Any]
 
 
 class Block(NamedTuple):

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     ENVIRONMENTS = 3
     EVALUATION = 4
     GLOBALS = 5  # the global generators, which users' code draws from
+    CALLBACKS = 6
 
 
 def generator(seed: int, stream: Stream, index: int = 0) -> np.random.Generator:

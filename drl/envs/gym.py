@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from drl.core.errors import NumericalError, UserError
+from drl.core.plain import plain_entries
 from drl.core.records import Array
+from drl.envs.calls import EnvCall
 from drl.envs.spaces import Spaces
 from drl.envs.vector import NO_SEED, Outcome, VectorEnv
 from drl.envs.wrappers.carried import CarriedState
@@ -43,7 +45,7 @@ class GymVector(VectorEnv):
         spaces, count = self.spaces, self.num_envs
         observations = np.empty((count, *spaces.shape), spaces.dtype)
         masks = self._all_legal.copy()
-        rewards, scores = np.zeros(count), None
+        rewards, scores, self.final_infos = np.zeros(count), None, {}
         terminated, truncated, life_lost = np.zeros(count, bool), np.zeros(count, bool), np.zeros(count, bool)
 
         for i, (env, action, restarts) in enumerate(
@@ -57,7 +59,7 @@ class GymVector(VectorEnv):
                 observation, reward, dead, cut, info = env.step(action)
                 rewards[i] = finite_reward(reward)
                 if ended := dead or cut:
-                    terminated[i], truncated[i] = dead, cut
+                    terminated[i], truncated[i], self.final_infos[i] = dead, cut, plain_entries(info)
                     if "episode" in info:
                         scores = np.full(count, np.nan) if scores is None else scores
                         scores[i] = episode_score(info, np.nan)
@@ -73,6 +75,9 @@ class GymVector(VectorEnv):
         if seeds is not None:
             self.carried = [carrier.noted for carrier in self._carriers]
         return Outcome(observations, masks, actions, rewards, terminated, truncated, life_lost, scores)
+
+    def _call(self, call: EnvCall) -> list[Any]:
+        return call.on(self._envs)
 
     def close(self) -> None:
         while self._envs:

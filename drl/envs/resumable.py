@@ -3,11 +3,13 @@
 import json
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from drl.core.records import Array, State, TimeStep, any_true
 from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs.calls import CallLog, EnvCall
 from drl.envs.vector import NO_SEED, VectorEnv
 from drl.envs.wrappers.carried import lost_contents
 
@@ -34,6 +36,7 @@ class ResumableEnvs:
         self._steps_waited = 0  # by all that are waiting now
         self._journal: list[Array] = []  # the actions of the latest sends
         self._sends = 0
+        self._calls, self._closed = CallLog(), False
         self._seeds = np.zeros(envs.num_envs, np.int64)
         self._seeded_at = np.zeros(envs.num_envs, np.int64)  # the send that carried each seed
         self._earlier_seeds, self._earlier_seeded_at = self._seeds.copy(), self._seeded_at.copy()
@@ -72,6 +75,16 @@ class ResumableEnvs:
         self._reseed(reseeding)
         self.envs.send(actions, np.where(reseeding, self._seeds, NO_SEED))
 
+    def call(self, call: EnvCall) -> list[Any]:
+        """Between `send` and `recv`. Closed environments give no results, but a resume still makes the call."""
+        results = [] if self._closed else self.envs.call(call)
+        self._calls.add(self._sends, call, results)
+        return results
+
+    def close(self) -> None:
+        self._closed = True
+        self.envs.close()
+
     def _reseed(self, which: Array) -> None:
         # The episodes that have just ended stay in the journal: replaying them is the only check of those environments.
         del self._journal[: max(1, int(self._seeded_at.min())) - self._sends - 1]
@@ -95,6 +108,7 @@ class ResumableEnvs:
             "replay_seeds": np.where(just_seeded, self._earlier_seeds, self._seeds),
             "replay_from": replay_from,
             "carried": json.dumps(self.envs.carried),
+            "calls": self._calls.to_json(),
             "waiting": self._waiting.copy(),
             "steps_waited": self._steps_waited,
             "fingerprints": self._checksums(),
@@ -108,7 +122,7 @@ class ResumableEnvs:
         """Loads a state, and pauses after each step of its journal, while the emulators run."""
         self._rng.bit_generator.state = state["rng"]
         self._journal = list(state["journal"].astype(self.envs.spaces.actions.dtype))
-        self._sends = state["sends"]
+        self._sends, self._calls = state["sends"], CallLog(state.get("calls", "[]"))
         self._seeds, self._seeded_at = state["seeds"].copy(), state["seeded_at"].copy()
         self._waiting[:], self._steps_waited = state.get("waiting", False), state.get("steps_waited", 0)
         replay_seeds, replay_from = state.get("replay_seeds", self._seeds), state.get("replay_from", self._seeded_at)
@@ -120,6 +134,8 @@ class ResumableEnvs:
         first_send = self._sends - len(self._journal) + 1
         for send, actions in enumerate(self._journal, first_send):
             mask = self.envs.recv().mask
+            for call in self._calls.to_repeat(send - 1):  # at first, all that are older than the journal
+                self.envs.call(call)
             if send == first_send:
                 self.envs.restore_carried(carried)
             seeds = np.where(replay_from == send, replay_seeds, NO_SEED)
@@ -136,6 +152,8 @@ class ResumableEnvs:
                 actions = np.where(seeded | mask[everyone, actions], actions, mask.argmax(1))
             self.envs.send(actions, seeds)
             yield
+        for call in self._calls.to_repeat():
+            self.envs.call(call)
 
     def _checksums(self) -> Array:
         """A checksum for each environment, of what it last showed."""

@@ -5,9 +5,11 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from drl.core.records import Array
+from drl.envs.calls import EnvCall, packed
 from drl.envs.spaces import Spaces
 from drl.envs.vector import Outcome, VectorEnv
 from drl.runtime.workers import Worker, close_all
@@ -39,9 +41,16 @@ class SubprocessVector(VectorEnv):
         self._restoring = None
 
     def _recv(self) -> Outcome:
-        answers, carried = zip(*(worker.answer() for worker in self._workers), strict=True)
+        answers, carried, infos = zip(*(worker.answer() for worker in self._workers), strict=True)
         self.carried = [noted for share in carried for noted in share]
+        shares = zip(self._shares, infos, strict=True)
+        self.final_infos = {int(share[i]): info for share, ended in shares for i, info in ended.items()}
         return Outcome(*map(np.concatenate, zip(*answers, strict=True)))
+
+    def _call(self, call: EnvCall) -> list[Any]:
+        for worker, share in zip(self._workers, self._shares, strict=True):
+            worker.ask(call.from_env(int(share[0])))
+        return [result for worker in self._workers for result in cloudpickle.loads(worker.answer())]
 
     def close(self) -> None:
         close_all(self._workers)
@@ -51,7 +60,9 @@ class SubprocessVector(VectorEnv):
 def _stepping(make: Callable[[int], VectorEnv], count: int) -> Iterator[Callable[[Any], Any]]:
     from drl.runtime.generators import seed_globals  # it needs PyTorch, which `drl list` does not wait for
 
-    def step(orders: tuple[Array, Array | None, list[Any] | None]) -> tuple[list[Array], list[Any]]:
+    def respond(orders: EnvCall | tuple[Array, Array | None, list[Any] | None]) -> Any:
+        if isinstance(orders, EnvCall):
+            return packed(envs.call(orders))
         actions, seeds, carried = orders
         if envs.latest is None and seeds is not None:  # so that an environment that draws from them repeats
             seed_globals(np.random.default_rng(seeds))
@@ -59,7 +70,7 @@ def _stepping(make: Callable[[int], VectorEnv], count: int) -> Iterator[Callable
             envs.restore_carried(carried)
         envs.send(actions, seeds)
         time_step = envs.recv()
-        return [getattr(time_step, field) for field in Outcome._fields], envs.carried
+        return [getattr(time_step, field) for field in Outcome._fields], envs.carried, envs.final_infos
 
     with closing(make(count)) as envs:
-        yield step
+        yield respond

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from drl.core.errors import UserError
 from drl.core.records import Array, TimeStep, any_true
 from drl.core.seeds import ENV_SEED_LIMIT
+from drl.envs.calls import EnvCall, Failure
 from drl.envs.spaces import Spaces
 
 NO_SEED = -1
@@ -47,6 +49,8 @@ class VectorEnv(ABC):
         self.latest: TimeStep | None = None
         self.restarting: Array | None = None  # of the step under way: which environments open an episode
         self.carried: list[Any] = [None] * num_envs  # what `CarriedState` noted at each one's latest seeded reset
+        self.final_infos: dict[int, dict[Any, Any]] = {}  # by environment, where the latest step ended an episode
+        self._early: tuple[Outcome, list[Any]] | BaseException | None = None  # of a step that `call` has finished
 
     def restore_carried(self, carried: list[Any]) -> None:  # noqa: B027 (emulators carry nothing)
         """Between `recv` and `send`: each environment's next seeded reset starts from this."""
@@ -87,7 +91,9 @@ class VectorEnv(ABC):
         if self.restarting is None:
             raise RuntimeError("recv was called without send")
         first, self.restarting = self.restarting, None
-        observation, mask, action, reward, terminated, truncated, life_lost, reported = self._recv()
+        observation, mask, action, reward, terminated, truncated, life_lost, reported = (
+            self._recv() if self._early is None else self._take_early()
+        )
         if self.latest is None:
             score, length = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
         else:
@@ -100,6 +106,37 @@ class VectorEnv(ABC):
             observation, mask, action, reward, first, terminated, truncated, life_lost, score, length
         )
         return self.latest
+
+    def call(self, call: EnvCall) -> list[Any]:
+        """Each environment's result, or its `Failure`.
+
+        A step that is under way is finished first, since a worker process has already begun it. `recv` gives it later.
+        """
+        if self.restarting is not None and self._early is None:
+            carried = self.carried  # a checkpoint needs what was noted before this step
+            try:
+                self._early = self._recv(), self.carried
+            except BaseException as error:
+                self._early = error
+            self.carried = carried
+        if isinstance(self._early, BaseException):
+            raise self._early
+        return self._call(call)
+
+    def _take_early(self) -> Outcome:
+        early, self._early = self._early, None
+        if isinstance(early, BaseException):
+            raise early
+        assert early is not None
+        outcome, self.carried = early
+        return outcome
+
+    def _call(self, call: EnvCall) -> list[Any]:
+        refusal = UserError(
+            "call_envs needs Gymnasium environments, and these are emulators with no methods to call. "
+            "Give env a function that makes the game inside your own wrappers."
+        )
+        return [Failure(refusal)] * self.num_envs
 
     def _checked_seeds(self, seeds: Array) -> Array:
         array = np.asarray(seeds)

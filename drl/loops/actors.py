@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from drl.core.records import Episode, Progress, State, TimeStep
 from drl.envs import ResumableEnvs
+from drl.envs.calls import EnvCall
 from drl.memory import FrameStack
 from drl.runtime.capture import Capturer
 
@@ -25,6 +27,18 @@ class Actor:
         self.see = capture(lambda frames, first, *rest: act(stack.push(frames, first), *rest))
         self.act = capture(lambda *rest: act(stack.stacks, *rest))
 
+    def ended_episodes(self, step: TimeStep, steps_before: int) -> list[Episode]:
+        """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
+        return [
+            Episode(
+                steps_before + int(np.count_nonzero(~step.first[: i + 1])),
+                step.score[i].item(),
+                step.length[i].item(),
+                self.group.envs.final_infos.get(i, {}),
+            )
+            for i in step.last.nonzero()[0].tolist()
+        ]
+
 
 class Actors(list[Actor]):
     def __init__(self, groups: Sequence[ResumableEnvs], act: Callable[..., Tensor], capture: Capturer) -> None:
@@ -36,9 +50,12 @@ class Actors(list[Actor]):
     def not_restored(self) -> int:
         return sum(actor.group.not_restored for actor in self)
 
+    def call(self, call: EnvCall) -> list[Any]:
+        return [result for actor in self for result in actor.group.call(call.from_env(actor.members.start))]
+
     def close(self) -> None:
         for actor in self:
-            actor.group.envs.close()
+            actor.group.close()
 
     def state_dict(self) -> State:
         return {
@@ -55,11 +72,3 @@ class Actors(list[Actor]):
         for done, _ in enumerate(zip_longest(*replays), 1):
             if progress:
                 progress(done, longest)
-
-
-def ended_episodes(step: TimeStep, steps_before: int) -> list[Episode]:
-    """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
-    return [
-        Episode(steps_before + int(np.count_nonzero(~step.first[: i + 1])), step.score[i].item(), step.length[i].item())
-        for i in step.last.nonzero()[0].tolist()
-    ]

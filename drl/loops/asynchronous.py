@@ -1,17 +1,21 @@
 """A3C: rollout loops in worker processes, which step one shared set of weights without a lock."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import cloudpickle
 import torch
 import torch.multiprocessing  # teaches multiprocessing to pass tensors in shared memory
 from torch import Tensor
 
 from drl.agents import RolloutAgent
 from drl.core.records import Episode, Progress, State
+from drl.envs.calls import CallLog, EnvCall, packed
+from drl.envs.vector import MAX_ENVS
 from drl.loops.rollout import RolloutLoop
 from drl.nets import Optimizer
 from drl.runtime.workers import Worker, close_all, with_answers
@@ -42,15 +46,25 @@ class AsynchronousLoop:
         self._shared, self._make_loop = agent, make_loop
         self._worker_count, self._total_steps = workers, total_steps
         self._workers: list[Worker] = []
+        self._granted: dict[Worker, int] = {}
+        self._early_reports: dict[Worker, _Report] = {}  # those that a call has had to wait for
+        self._calls, self._closed = CallLog(), False
         self._metrics: dict[str, list[float]] = {}
         self._snapshot, self._snapshot_at = copy.deepcopy(agent), -1
 
-    def __iter__(self) -> Iterator[list[Episode]]:
+    def _start_workers(self) -> None:
+        if self._workers:
+            return
         agent = self._shared
         for number in range(self._worker_count):
             service = partial(_working, self._make_loop, agent, number, self.steps)
             self._workers.append(Worker(service, agent.optimizer, list(agent.network.buffers())))
-        granted: dict[Worker, int] = {}
+        for call in self._calls.to_repeat():
+            self._ask_workers(call)
+
+    def __iter__(self) -> Iterator[list[Episode]]:
+        self._start_workers()
+        granted = self._granted
         while True:
             for worker in self._workers:
                 left = self._total_steps - self.steps - sum(granted.values())
@@ -58,9 +72,9 @@ class AsynchronousLoop:
                     granted[worker] = min(left, _GRANT_STEPS)
                     worker.ask((self.steps, granted[worker]))
             episodes = []
-            for worker in with_answers(self._workers, _PATIENCE_SECONDS):
+            for worker in list(self._early_reports) or with_answers(self._workers, _PATIENCE_SECONDS):
                 self.in_environment = True
-                report = worker.answer()  # or its error
+                report = self._early_reports.pop(worker, None) or worker.answer()  # or its error
                 self.in_environment = False
                 episodes += self._count(report)
                 del granted[worker]
@@ -85,19 +99,46 @@ class AsynchronousLoop:
             self._snapshot_at = self.steps
         return self._snapshot
 
-    def take_metrics(self) -> dict[str, float]:
-        metrics, self._metrics = self._metrics, {}
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        metrics, self._metrics = self._metrics, self._metrics if peek else {}
         return {name: sum(values) / len(values) for name, values in metrics.items()}
 
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Each worker first finishes the steps that it has been granted."""
+        results = []
+        if not self._closed:
+            self._start_workers()
+            for worker in self._granted.keys() - self._early_reports.keys():
+                self._early_reports[worker] = worker.answer()
+            results = self._ask_workers(call)
+        self._calls.add(self.steps, call, results)
+        return results
+
+    def _ask_workers(self, call: EnvCall) -> list[Any]:
+        self.in_environment = True
+        for number, worker in enumerate(self._workers):
+            worker.ask(call.from_env(number * MAX_ENVS))
+        results = [result for worker in self._workers for result in cloudpickle.loads(worker.answer())]
+        self.in_environment = False
+        return results
+
     def close(self) -> None:
+        self._closed = True
         close_all(self._workers)
 
     def state_dict(self) -> State:
-        return {"steps": self.steps, "updates": self.updates, "agent": self.snapshot().state_dict()}
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "agent": self.snapshot().state_dict(),
+            "metrics": json.dumps(self._metrics),
+            "calls": self._calls.to_json(),
+        }
 
     def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
         self.steps, self.updates, self._snapshot_at = state["steps"], state["updates"], -1
         self._shared.load_state_dict(state["agent"])
+        self._metrics, self._calls = json.loads(state.get("metrics", "{}")), CallLog(state.get("calls", "[]"))
 
 
 class _Hogwild(Optimizer):
@@ -119,7 +160,7 @@ class _Hogwild(Optimizer):
 @contextmanager
 def _working(
     make_loop: LoopMaker, agent: RolloutAgent, number: int, first_step: int, optimizer: Optimizer, buffers: list[Tensor]
-) -> Iterator[Callable[[tuple[int, int]], _Report]]:
+) -> Iterator[Callable[[Any], _Report | bytes]]:
     torch.set_num_threads(1)
     agent.optimizer = _Hogwild(agent.optimizer.parameters, optimizer)
     for own, shared in zip(agent.network.buffers(), buffers, strict=True):
@@ -135,4 +176,4 @@ def _working(
 
     with closing(make_loop(agent, number, first_step)) as loop:
         turns = iter(loop)
-        yield play
+        yield lambda orders: packed(loop.call_envs(orders)) if isinstance(orders, EnvCall) else play(orders)

@@ -1,9 +1,10 @@
 """What a run needs from a loop, whichever it is."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from drl.core.records import Episode, Progress, State
+from drl.envs.calls import EnvCall
 
 
 class Loop(Protocol):
@@ -30,7 +31,11 @@ class Loop(Protocol):
         Returns the episodes that the turn had ended, or None if it cannot go back and only the weights are sound.
         """
 
-    def take_metrics(self) -> dict[str, float]: ...
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        """The agent's means since they were last taken. After a `peek` they go on accumulating."""
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        """Between turns: each environment's result, or its `Failure`. Loading a later state repeats the call."""
 
     def state_dict(self) -> State: ...
 

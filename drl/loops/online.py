@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from drl.agents.classic import ClassicAgent, Decision, Trail
+from drl.core.plain import plain_entries
 from drl.core.records import Episode, Progress, State
 from drl.core.schedules import Schedule
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import Spaces
+from drl.envs.calls import CallLog, EnvCall
 from drl.envs.gym import Env, require_separate
 from drl.envs.wrappers.carried import CarriedState, lost_contents
 from drl.envs.wrappers.conventions import episode_score, finite_reward
@@ -60,17 +62,26 @@ class OnlineLoop:
     def __iter__(self) -> Iterator[list[Episode]]:
         while self.steps < self._total_steps:
             turn, done = divmod(self.steps, TURN_STEPS)
-            self.agent.epsilon = self._epsilon(turn * TURN_STEPS)
-            self.agent.step_size = self._step_size(turn * TURN_STEPS)
+            self._follow_schedules(turn)
             first, self.steps = self.steps, min(self.steps - done + TURN_STEPS, self._total_steps)
             yield self._players[turn % len(self._players)].play(range(first + 1, self.steps + 1))
+
+    def _follow_schedules(self, turn: int) -> None:
+        self.agent.epsilon = self._epsilon(turn * TURN_STEPS)
+        self.agent.step_size = self._step_size(turn * TURN_STEPS)
 
     def abandon_turn(self) -> list[Episode]:
         self.steps, episodes = next(player for player in self._players if player.waiting).go_back()
         return episodes
 
-    def take_metrics(self) -> dict[str, float]:
-        return self.agent.take_metrics() | {"epsilon": self.agent.epsilon, "learning_rate": self.agent.step_size}
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        return self.agent.take_metrics(peek) | {"epsilon": self.agent.epsilon, "learning_rate": self.agent.step_size}
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        results = call.on(self._open)
+        for index, player in enumerate(self._players):
+            player.note_call(call.from_env(index), results[index : index + 1])
+        return results
 
     def close(self) -> None:
         while self._open:
@@ -88,6 +99,7 @@ class OnlineLoop:
         self.steps = state["steps"]
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
+        self._follow_schedules(max(0, self.steps - 1) // TURN_STEPS)  # the metrics report their values
         self.not_restored = sum(not player.catch_up(state["players"][str(i)]) for i, player in enumerate(self._players))
 
 
@@ -102,6 +114,7 @@ class _Player:
         self._known_masks: dict[bytes, tuple[int, ...]] = {}
         self._every_action = tuple(range(spaces.num_actions))
         self._seed, self._journal = 0, list[int]()
+        self._calls, self._steps_before_journal = CallLog(), 0
         # While the environment is called: the step's number, the episodes that have ended, and the one under way.
         self.waiting: tuple[int, list[Episode], Decision | None, float, int, Any] | None = None
         self._rng_before_reset: Any = None
@@ -111,7 +124,18 @@ class _Player:
         self._decision: Decision | None = None  # None between episodes
         self._observation: Any = None
         self._trail, self._score, self._length = Trail(), 0.0, 0
+        self._clear_journal()
+
+    def _clear_journal(self) -> None:
+        self._steps_before_journal += len(self._journal)
         self._journal.clear()
+
+    def note_call(self, call: EnvCall, results: list[Any]) -> None:
+        self._calls.add(self._steps_before_journal + len(self._journal), call, results)
+
+    def _repeat_calls(self, journal_steps: float) -> None:
+        for call in self._calls.to_repeat(self._steps_before_journal + journal_steps):
+            call.on([self.env])
 
     def play(self, step_numbers: range) -> list[Episode]:
         step, first_action, legal_actions = self.env.step, self._spaces.first_action, self._legal_actions
@@ -139,7 +163,7 @@ class _Player:
             learn(trail, decision, max(-1.0, min(1.0, reward)) if clips else reward, following, last)
             decision = None if last else following
             if last:
-                episodes.append(Episode(number, episode_score(info, score), length))
+                episodes.append(Episode(number, episode_score(info, score), length, plain_entries(info)))
         self._decision, self._score, self._length = decision, score, length
         self._observation = copy.deepcopy(observation)  # environments may share the array, and write to it
         return episodes
@@ -150,7 +174,7 @@ class _Player:
         self._rng_before_reset = self._rng.bit_generator.state
         opening = self._carried.reset(seed := int(self._rng.integers(ENV_SEED_LIMIT)))
         self._seed, self._rng_before_reset = seed, None
-        self._journal.clear()
+        self._clear_journal()
         return opening
 
     def go_back(self) -> tuple[int, list[Episode]]:
@@ -180,6 +204,8 @@ class _Player:
             "seed": self._seed,
             "journal": np.array(self._journal, np.int32),
             "carried": json.dumps(self._carried.noted),
+            "calls": self._calls.to_json(),
+            "steps_before_journal": self._steps_before_journal,
             "fingerprint": self._checksum(),
             "episode": [self._decision, self._score, self._length],
             "traces": list(self._trail.traces.items()),
@@ -191,24 +217,31 @@ class _Player:
         self._seed, self._journal = state["seed"], state["journal"].tolist()
         self._decision, self._score, self._length = state["episode"]
         self._trail = Trail(dict(state["traces"]), list(state["visits"]))
+        self._calls = CallLog(state.get("calls", "[]"))
+        self._steps_before_journal = state.get("steps_before_journal", 0)
+        if self._steps_before_journal and self._calls:
+            self.env.reset(seed=self._seed)  # the older calls found an environment that had been reset
         self._carried.restore(carried := json.loads(state.get("carried", "null")))
         ended, score = True, 0.0
         for number, action in enumerate(self._journal):
+            self._repeat_calls(number)
             if ended:
                 (_, info), score = self.env.reset() if number else self._carried.reset(self._seed), 0.0
             if action not in self._legal_actions(info):
                 break
             self._observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
+            self._observation = copy.deepcopy(self._observation)  # a call may write to the environment's array
             ended, score = terminated or truncated, score + finite_reward(reward)
         else:
+            self._repeat_calls(len(self._journal))
             if ended and self._decision is not None:  # it was saved between a reset and the first step
                 (self._observation, _), score = (
                     self.env.reset() if self._journal else self._carried.reset(self._seed),
                     0.0,
                 )
-                ended = False
+                self._observation, ended = copy.deepcopy(self._observation), False
             if (self._checksum(), score, ended) == (state["fingerprint"], self._score, self._decision is None):
-                self._observation = copy.deepcopy(self._observation)
                 return not lost_contents(carried, self._carried.noted)
+        self._repeat_calls(math.inf)
         self._abandon_episode()
         return False

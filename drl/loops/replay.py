@@ -1,6 +1,7 @@
 """The loop of agents that learn from a replay."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +10,8 @@ from drl.agents import ReplayAgent
 from drl.core.records import Array, Episode, Progress, State, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
-from drl.loops.actors import Actor, Actors, ended_episodes
+from drl.envs.calls import EnvCall
+from drl.loops.actors import Actor, Actors
 from drl.memory import Replay
 from drl.runtime.capture import Capturer
 
@@ -90,7 +92,7 @@ class ReplayLoop:
 
         rewards, terminal = self.replay.add(step, actor.stack.newest)
         self.agent.observe(actor.members, rewards, terminal, step.first, self.updates)
-        return ended_episodes(step, steps_before)
+        return actor.ended_episodes(step, steps_before)
 
     @property
     def _updates_due(self) -> int:
@@ -141,8 +143,11 @@ class ReplayLoop:
             self._unranked["errors"] = self._learn.result()
         return self._unranked
 
-    def take_metrics(self) -> dict[str, float]:
-        return self.agent.take_metrics(self.steps)
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        return self.agent.peek_metrics(self.steps) if peek else self.agent.take_metrics(self.steps)
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        return self._actors.call(call)
 
     @property
     def not_restored(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from drl.agents import RolloutAgent
 from drl.core.records import Array, Episode, Progress, State
 from drl.envs import ResumableEnvs
-from drl.loops.actors import Actor, Actors, ended_episodes
+from drl.envs.calls import EnvCall
+from drl.loops.actors import Actor, Actors
 from drl.memory import Rollout
 from drl.runtime.capture import Capturer
 
@@ -59,7 +61,7 @@ class RolloutLoop:
             self.steps, self.in_environment = steps_after, False
             actor.see(step.observation, step.first, step.mask)
             rollout.observe(actor.members, step, actor.stack.stacks)
-            episodes += ended_episodes(step, steps_before)
+            episodes += actor.ended_episodes(step, steps_before)
             outputs = actor.see.result()
             if rollout.may_fill:
                 rollout.write(actor.members, outputs=outputs)
@@ -118,8 +120,11 @@ class RolloutLoop:
     def _update_from(self, cells: Tensor, weights: Tensor, *columns: Tensor) -> None:
         self.agent.update(self.rollout.gather(cells), weights, **dict(zip(self._column_names, columns, strict=True)))
 
-    def take_metrics(self) -> dict[str, float]:
-        return self.agent.take_metrics(self.steps)
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        return self.agent.peek_metrics(self.steps) if peek else self.agent.take_metrics(self.steps)
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        return self._actors.call(call)
 
     @property
     def not_restored(self) -> int:

@@ -1,6 +1,6 @@
 """The records of a TensorBoard event file, checked against their checksums.
 
-TensorBoard's own reader works those out in Python, which is too slow for a report on many runs.
+TensorBoard's own reader and writer work those out in Python, which is too slow for short episodes or many runs.
 """
 
 import struct
@@ -15,6 +15,11 @@ _HEADER_BYTES = _LENGTH.size + _CHECKSUM.size
 
 class ChecksumError(ValueError):
     pass
+
+
+def pack_record(record: bytes) -> bytes:
+    length = _LENGTH.pack(len(record))
+    return length + _CHECKSUM.pack(_checksum(length)) + record + _CHECKSUM.pack(_checksum(record))
 
 
 def read_records(contents: bytes) -> list[bytes]:

@@ -2,17 +2,17 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from drl.core.errors import UserError
 from drl.core.records import State
-from drl.storage.event_records import ChecksumError, read_records
+from drl.storage.event_records import ChecksumError, pack_record, read_records
 
 _PREFIX = "events.out.tfevents."
 
@@ -33,7 +33,6 @@ class EventLog:
         # No name is used twice, since a running TensorBoard remembers how far it has read in each.
         self._number = max(files, default=-1) + 1
         self._file = (folder / f"{_PREFIX}{self._number:06d}").open("xb")
-        self._records = RecordWriter(self._file)
         self._write(0, file_version="brain.Event:2")
         # Tells a TensorBoard that is already running to drop what it holds from this step on. It ignores the first
         # such event that it sees, so a run's first file needs one too.
@@ -58,7 +57,8 @@ class EventLog:
         self._write(step, summary=summary_pb2.Summary(value=[entry]))
 
     def _write(self, step: int, **contents: Any) -> None:
-        self._records.write(event_pb2.Event(wall_time=time.time(), step=step, **contents).SerializeToString())
+        event = event_pb2.Event(wall_time=time.time(), step=step, **contents)
+        self._file.write(pack_record(event.SerializeToString()))
 
     def flush(self) -> None:
         self._file.flush()
@@ -77,21 +77,37 @@ def read_points(folder: Path, tag: str) -> list[tuple[int, float, float]]:
     points = []
     wanted, parse, earlier_seconds = tag.encode(), event_pb2.Event.FromString, 0.0
     for path in sorted(folder.glob(f"{_PREFIX}*")):
-        try:
+        with _reading(path):
             if not (records := read_records(path.read_bytes())):
                 continue
             origin = parse(records[0]).wall_time - earlier_seconds
             for event in (parse(record) for record in records if wanted in record):
                 for entry in event.summary.value:
-                    if entry.tag == tag:
+                    if entry.tag == tag and entry.HasField("simple_value"):
                         points.append((event.step, event.wall_time - origin, entry.simple_value))
                         break
             earlier_seconds = parse(records[-1]).wall_time - origin
-        except (ChecksumError, DecodeError) as error:
-            raise UserError(f"{path} is damaged. Copy it again from its source.") from error
     return points
 
 
 def read_curve(folder: Path, tag: str) -> list[tuple[int, float]]:
     """The (step, value) points of one of a run's curves."""
     return [(step, value) for step, _, value in read_points(folder, tag)]
+
+
+def read_tags(folder: Path) -> list[str]:
+    """Those of a run's curves, in alphabetical order."""
+    tags = set()
+    for path in folder.glob(f"{_PREFIX}*"):
+        with _reading(path):
+            events = map(event_pb2.Event.FromString, read_records(path.read_bytes()))
+            tags |= {entry.tag for event in events for entry in event.summary.value if entry.HasField("simple_value")}
+    return sorted(tags)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ChecksumError, DecodeError) as error:
+        raise UserError(f"{path} is damaged. Copy it again from its source.") from error

@@ -1,17 +1,16 @@
 """A run's folder: its layout, and the rules that keep one run from overwriting anything else."""
 
 import json
-import math
 import os
 import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 
@@ -20,10 +19,16 @@ from drl.algorithms.registry import validate_saved
 from drl.config.plugins import named_parts
 from drl.config.recipes import read_toml
 from drl.core.errors import UserError
+from drl.core.formatting import format_number
 from drl.core.spelling import option, spells_flags
-from drl.envs.names import FUNCTION_PREFIX, MAZE_SUFFIXES, module_of
+from drl.envs.names import FUNCTION_PREFIX, MAZE_SUFFIXES, module_of, without_checksum
 from drl.storage.checkpoint import Checkpoints
 from drl.storage.files import PARTIAL_SUFFIX, write_atomically
+from drl.storage.history import History
+from drl.storage.record import Record
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _STARTING_SECONDS = 5
 
@@ -32,9 +37,17 @@ class FolderInUse(UserError):
     """Another process has it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
-    """What `drl.train` returns. It can stand for its folder, as in `drl.load(run)`."""
+    """What `drl.train` returns. It can stand for its folder, as in `drl.load(run)`.
+
+    Attributes:
+        config: All of its settings.
+        steps: Of the environments.
+        updates: Gradient steps, or a classic agent's updates.
+        seconds: Of training, evaluating and saving, over all its starts.
+        score: The mean of its last evaluation, or None with `eval.episodes = 0`.
+    """
 
     path: Path
     config: Algorithm
@@ -42,10 +55,38 @@ class Run:
     updates: int
     seconds: float
     steps_per_second: float
-    score: float | None  # the mean of the latest evaluation
+    score: float | None
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def __repr__(self) -> str:
+        score = "" if self.score is None else f", score {format_number(self.score)}"
+        return f"Run({self._title}: {self.steps:,} steps{score}, in {self.path})"
+
+    @property
+    def _title(self) -> str:
+        return f"{self.config.recipe} on {without_checksum(self.config.env)}"
+
+    @property
+    def history(self) -> History:
+        """Its curves by TensorBoard tag: `steps, values = run.history["episode/return"]`."""
+        return History(self.path)
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, tags: str | Sequence[str] = ()) -> "Figure":
+        """Draws curves against steps, and returns the Matplotlib figure.
+
+        Args:
+            path: A .png, .svg, .pdf or .jpg to write. Without one, a notebook shows the figure and a script opens a
+                window. With no display, it is written to curves.png in the run's folder.
+            tags: The curves. Default: the scores of training and of evaluation.
+        """
+        from drl.storage.figures import plot_history  # Matplotlib is slow to import
+
+        if isinstance(path, str) and not Path(path).suffix and path in self.history:
+            raise UserError(f"plot's first argument is a file. For that curve, write run.plot(tags={path!r}).")
+        file = None if path is None else user_path(path)
+        return plot_history(self.path, self._title, file, [tags] if isinstance(tags, str) else tags)
 
 
 def default_name(recipe: str, env: str, seed: int) -> str:
@@ -103,6 +144,9 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.state = self.path / "state"
         self._lock = self.state / "lock"
+
+    def kept_policy(self, steps: int) -> Path:
+        return self.path / "policies" / f"step-{steps:010d}.safetensors"  # the zeros sort the names by step
 
     def holds_run(self) -> bool:
         return self.config.is_file() and (self.state.is_dir() or self.policy.exists())
@@ -177,25 +221,18 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.summary, (json.dumps(summary, indent=2) + "\n").encode())
 
-    def result(self, config: Algorithm, summary: dict[str, Any]) -> Run:
-        fields = ("steps", "updates", "seconds", "steps_per_second", "score")
-        return Run(self.path, config, *(summary[field] for field in fields))
+    def result(self, config: Algorithm, record: Record) -> Run:
+        return Run(
+            self.path, config, record.steps, record.updates, record.seconds, record.steps_per_second, record.score
+        )
 
     def finished(self, config: Algorithm) -> Run | None:
         """The result, if the run has gone as far as `config` asks. This needs no `state/`."""
         if not self.summary.exists():
             return None
         try:
-            summary = json.loads(self.summary.read_bytes())
-            run = self.result(config, summary)
-            if run.score is None or summary["score_at_step"] != run.steps:
-                return None
-            if not math.isfinite(run.seconds + run.score):
-                raise ValueError("a result is not a number")
-            scores = (run.score, summary["training_score"])
-            reached_goal = all(score is not None and score >= config.goal.score for score in scores)
-            reached_goal &= summary.get("training_episodes", math.inf) >= config.goal.episodes
-            return run if run.steps >= config.steps or reached_goal else None
+            record = Record.from_summary(json.loads(self.summary.read_bytes()))
+            return self.result(config, record) if record.is_finished(config) else None
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.summary} is damaged. Copy it again from its source.") from error
 

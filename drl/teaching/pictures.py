@@ -3,18 +3,16 @@
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from drl.core.errors import UserError
 from drl.core.formatting import format_number
 from drl.core.records import Array
 from drl.problems.maze import ACTIONS
-from drl.storage.files import replacing
+from drl.storage.figures import save_figure
 from drl.teaching.boards import Board, without_rounding_errors
 
 _MOST_ARROWS_ACROSS = 70
@@ -58,7 +56,7 @@ def draw_values(board: Board, values: Array, policy: Array | None, title: str, p
             ha="center",
             va="center",
         )
-    _save(figure, path)
+    save_figure(figure, path)
 
 
 def draw_bicycle(trials: Sequence[float], tracks: Sequence[Array], path: str | os.PathLike[str]) -> None:
@@ -74,16 +72,4 @@ def draw_bicycle(trials: Sequence[float], tracks: Sequence[Array], path: str | o
     ground.set(xlabel="metres", ylabel="metres", title=f"Wheel tracks of the first {len(tracks)} trials")
     ground.set_aspect("equal", adjustable="datalim")
     ground.legend()
-    _save(figure, path)
-
-
-def _save(figure: Figure, path: str | os.PathLike[str]) -> None:
-    file = Path(path)
-    if file.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg"):
-        raise UserError(f"A picture's name must end in .png, .svg, .pdf or .jpg, and {file} does not.")
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as [partial]:
-            figure.savefig(partial, format=file.suffix[1:].lower(), dpi=120)
-    except OSError as error:
-        raise UserError(f"Cannot write {file}: {error.strerror}.") from error
+    save_figure(figure, path)

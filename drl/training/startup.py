@@ -22,7 +22,6 @@ from drl.experiments.origin import Origin
 from drl.experiments.probing import Experiment
 from drl.loops import Loop
 from drl.planning import value_iteration
-from drl.policies.evaluation import Evaluator
 from drl.policies.policy import Policy
 from drl.problems.maze import MOST_CELLS_PLANNED_UNASKED
 from drl.runtime import machine
@@ -31,11 +30,15 @@ from drl.runtime.streams import forgiving_output
 from drl.storage.checkpoint import Checkpoints
 from drl.storage.events import EventLog
 from drl.storage.folder import FolderInUse, Run, RunFolder, command_for
+from drl.storage.record import Record
 from drl.storage.trees import read_tree, write_tree
+from drl.training.callbacks import Callbacks
 from drl.training.env_settings import configure_source
 from drl.training.monitor import Monitor
 from drl.training.progress import ProgressDisplay
-from drl.training.trainer import Record, Training
+from drl.training.saving import Saver
+from drl.training.scoring import Scorer
+from drl.training.trainer import Training
 
 
 def start_or_continue(
@@ -47,11 +50,16 @@ def start_or_continue(
     experiment: Experiment | None = None,
     is_new: bool = False,
     start: StartingPoint | None = None,
+    *,
+    callbacks: Callbacks | None = None,
+    past_stop: bool = False,
 ) -> Run:
     """`origin` is recorded in the folder. With `is_new`, no run that has a policy may be there.
 
-    `start` is what `init_from` names, if that has been read already.
+    `start` is what `init_from` names, if that has been read already. A run that callbacks have stopped is finished
+    if they are these `callbacks`, unless it is to go on `past_stop`.
     """
+    callbacks = callbacks or Callbacks()
     remember_parts(folder.path, config.model_dump())
     cores = min(config.machine.threads or machine.usable_cores(), machine.usable_cores())
     checkpoints = Checkpoints(folder.state, cores)
@@ -73,11 +81,11 @@ def start_or_continue(
         record = Record(**saved["record"]) if saved else Record()
         if saved and not validate_saved(saved["config"]).eval.scores_like(config.eval):
             record.score = None
+        if record.stopped_by is not None and (past_stop or record.stopped_by != callbacks.checksum()):
+            record.stopped_by = None
         if record.is_finished(config) and not _has_lost_files(folder, display):
-            goal = assignment("goal.score", "inf") if record.steps < config.steps else option("steps", 2 * record.steps)
-            further = command_for("resume", folder.path, config, goal)
-            display.say(f"{folder.path} is already finished, at {record.steps:,} steps. To go on: {further}")
-            return folder.result(config, record.summary())
+            _announce_finished(config, folder, record, display)
+            return folder.result(config, record)
 
         forget_counters = partial(_forget_counters, folder, experiment, experiment.checksums() if experiment else {})
         source = configure_source(source, config, Spaces.from_json(saved["spaces"]) if saved else None)
@@ -120,16 +128,15 @@ def start_or_continue(
         folder.write_config(config)
         if start:
             write_tree(folder.path / INITIAL, "policy", start.tree)
-        events = stack.enter_context(closing(EventLog(folder.path, loop.steps, saved and saved["events"])))
-        monitor = Monitor(config, events, display, loop.steps, saved and saved["monitor"])
-        evaluator = stack.enter_context(closing(Evaluator(source, cores)))
+        log = stack.enter_context(closing(EventLog(folder.path, loop.steps, saved and saved["events"])))
+        monitor = Monitor(config, log, display, loop.steps, saved and saved["monitor"])
         stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
-        Training(
-            config, source, folder, trainer, record, checkpoints, events, monitor, evaluator, display, followed
-        ).run(forget_counters)
+        saver = Saver(config, source, folder, trainer, record, checkpoints, log, monitor, followed, forget_counters)
+        scorer = stack.enter_context(closing(Scorer(source, cores, saver, display)))
+        Training(saver, scorer, display, callbacks).run()
         if not quiet and (verdict := config.verdict(trainer.network(), source, record.score)):
             display.say(verdict)
-    return folder.result(config, record.summary())
+    return folder.result(config, record)
 
 
 def _policy_to_follow(config: Algorithm, source: EnvSource, saved: State | None) -> Policy | None:
@@ -206,6 +213,16 @@ def _announce(config: Algorithm, source: EnvSource, device: torch.device, displa
         f"Training {config.recipe} on {source.name}{protocol}: {config.network} network, {device.type}, "
         f"gamma {config.gamma:g}, episodes cut at {config.max_episode_steps:,} steps."
     )
+
+
+def _announce_finished(config: Algorithm, folder: RunFolder, record: Record, display: ProgressDisplay) -> None:
+    reason, changes = "", [option("steps", 2 * record.steps)]
+    if record.steps < config.steps and record.stopped_by is not None:
+        reason, changes = ", where its callback stopped it", []
+    elif record.steps < config.steps:
+        changes = [assignment("goal.score", "inf")]
+    further = command_for("resume", folder.path, config, *changes)
+    display.say(f"{folder.path} is already finished, at {record.steps:,} steps{reason}. To go on: {further}")
 
 
 def _announce_fit(config: Algorithm, fit: Fit, display: ProgressDisplay) -> None:

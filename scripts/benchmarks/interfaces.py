@@ -91,15 +91,15 @@ def long_runs() -> str:
     import psutil
 
     import drl
-    from drl.training.trainer import Training
+    from drl.training.saving import Saver
 
-    lines, held, save = "", [], Training._save
+    lines, held, save = "", [], Saver.save
 
-    def save_and_measure(training: Training) -> None:
-        save(training)
+    def save_and_measure(saver: Saver) -> None:
+        save(saver)
         held.append(psutil.Process().memory_info().rss)
 
-    Training._save = save_and_measure  # type: ignore[method-assign]
+    Saver.save = save_and_measure  # type: ignore[method-assign]
     for recipe, env, usual in (("dqn", "Acrobot-v1", 100_000), ("ppo", "CartPole-v1", 200_000)):
         resumes = []
         for steps in (usual, 10 * usual):

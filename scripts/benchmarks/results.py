@@ -16,7 +16,7 @@ from drl.reports.histories import read_histories
 from drl.runtime import machine
 from drl.storage.events import EventLog
 from drl.storage.folder import RunFolder
-from drl.training.trainer import Record
+from drl.storage.record import Record
 
 _EPISODES = 5000
 _EPISODES_PER_LOG = 5

@@ -10,6 +10,7 @@ from gymnasium.wrappers import FrameStackObservation
 from drl.core.errors import UserError
 from drl.core.records import Array, any_true
 from drl.envs.ale.atari import AtariEnv, Protocol
+from drl.envs.calls import EnvCall
 from drl.envs.gym import GymVector
 from drl.envs.vector import Outcome, VectorEnv
 from drl.envs.wrappers.layers import Env, layers
@@ -82,8 +83,11 @@ class NewestFrames(VectorEnv):
                 "The game's wrappers changed earlier frames of a stack, so its frames cannot be stored singly. "
                 "Train with envs.share_frames=false."
             )
-        self._stacks, self.carried = stacks, self._envs.carried
+        self._stacks, self.carried, self.final_infos = stacks, self._envs.carried, self._envs.final_infos
         return Outcome(stacks[:, -1].copy(), *(getattr(step, field) for field in Outcome._fields[1:]))
+
+    def _call(self, call: EnvCall) -> list[Any]:
+        return self._envs.call(call)
 
     def close(self) -> None:
         self._envs.close()
