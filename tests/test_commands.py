@@ -95,7 +95,7 @@ def test_a_mistake_gets_status_2_and_one_line(run, line, tmp_path):
 def test_list_names_every_recipe(run):
     status, out, _ = run("list")
     names = (
-        "a2c a3c c51 dqn dqn-fast dqn-nature expected-sarsa iqn mc-prediction monte-carlo pong ppo pqn q-learning "
+        "a2c a3c c51 dqn dqn-fast dqn-nature drq expected-sarsa iqn mc-prediction monte-carlo pong ppo pqn q-learning "
         "qr-dqn rainbow reinforce sarsa td-prediction"
     )
     assert (status, " ".join(line.split()[0] for line in out.splitlines())) == (0, names)

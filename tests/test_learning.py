@@ -108,7 +108,7 @@ def test_periods_are_in_steps_whatever_the_number_of_envs(num_envs, monkeypatch)
     run = train(num_envs=num_envs, steps=1010, max_episode_steps=30, set=periods)
     assert 1010 <= run.steps < 1010 + num_envs
     assert run.updates == (run.steps - 100) // 4
-    assert saved_loop(run)["syncs"] == 22
+    assert saved_loop(run)["agent"]["syncs"] == 22
     # The last evaluation has a save on either side of it.
     assert [steps // 10 for name, steps in saves if name == "policy"] == [25, 50, 75, 100, 101, 101]
     assert [step // 10 for step, _ in curve(run, "eval/return")] == [40, 80, 101]

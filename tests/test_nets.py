@@ -187,5 +187,5 @@ def test_gradients_are_clipped_and_measured_before_that():
     agent = tabular_agent(max_gradient_norm=1.0)
     agent.update(transition(0, 0, 10, 1))
     assert agent.network.head.weight[0, 0].item() == pytest.approx(0.35)
-    assert agent.take_metrics() == {"q": 0, "loss": 100, "gradient_norm": 20}
-    assert agent.take_metrics() == {}
+    assert agent.take_metrics(0) == {"q": 0, "loss": 100, "gradient_norm": 20, "epsilon": 0}
+    assert agent.take_metrics(0) == {"epsilon": 0}

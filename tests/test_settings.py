@@ -103,7 +103,7 @@ def test_a_name_picks_the_file_that_suits_the_env(env, network, capacity):
 @pytest.mark.parametrize("recipe", descriptions())
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_recipe_resolves_and_survives_a_round_trip(recipe, device):
-    env = "PongNoFrameskip-v4" if recipe in ("dqn", "dqn-nature", "pong") else "MountainCar-v0"
+    env = "PongNoFrameskip-v4" if recipe in ("dqn", "dqn-nature", "drq", "pong") else "MountainCar-v0"
     config = resolve(f"sized_for={device}", recipe=recipe, env=env)
     Path("config.toml").write_text(config.to_toml())
     assert resolve(recipe="config.toml", env=None) == config == validate(config.model_dump())

@@ -66,7 +66,7 @@ class DQN(ReplayAgent):
     ) -> None:
         super().__init__(network, optimizer, learning_rate, ("q", "loss", "gradient_norm"))
         self.batch_size = batch_size
-        self.target = TargetNetwork(network, target_mix)
+        self.target, self.syncs = TargetNetwork(network, target_mix), 0
         self.exploration = exploration or EpsilonGreedy(constant(0.0))
         self.scaling = None if network.unit is None else RewardScaling([network, self.target.network], return_range)
         self._head, self._loss = network.returns, loss
@@ -117,6 +117,7 @@ class DQN(ReplayAgent):
     def after_update(self, updates: int) -> None:
         if updates % self._target_sync_updates == 0:
             self.target.sync()
+            self.syncs += 1
 
     def update(
         self,

@@ -93,8 +93,10 @@ def find_recipe(recipe: str, families: Sequence[str] | None, beside: Path, relea
         if name.endswith((".toml", ".safetensors")) or path.is_file() or (path / "config.toml").is_file():
             return path
         names = list(descriptions())
-        nearest = difflib.get_close_matches(name, names, 1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else f"Give a .toml file, or one of: {', '.join(names)}."
+        nearest = sorted(difflib.get_close_matches(name, names, 2))
+        advice = (
+            f"Did you mean {' or '.join(nearest)}?" if nearest else f"Give a .toml file, or one of: {', '.join(names)}."
+        )
         raise UserError(f"There is no recipe called {recipe!r}. {advice}")
     for family in (*(families or ()), _DEFAULT):
         if (path := RECIPES / name / f"{family}.toml") in variants:
