@@ -1,4 +1,4 @@
-"""The parts of dqn-fast: attention on the player, held random actions, wider action gaps, and a slower head."""
+"""The parts of dqn-fast: attention on the player, held random actions, wider action gaps, and the histogram head."""
 
 from types import SimpleNamespace
 
@@ -15,13 +15,14 @@ from drl.agents import DQN
 from drl.agents.exploration import HeldExploration
 from drl.core.records import Transitions
 from drl.nets.encoders.egocentric import Focus
+from drl.ops.distributional import compress
 
 
 def test_the_window_is_the_cells_round_the_attended_one_with_zeros_beyond_the_edge():
     focus, cells = Focus(3, 7, channels=2, num_actions=2), torch.rand(21, 3, 7, 2)
     focus.attention.data = torch.tensor([1.0, 0.0])
     cells.view(21, 21, 2)[range(21), range(21), 0] = 9
-    for place, window in enumerate(focus(cells).view(21, 5, 5, 2)):
+    for place, window in enumerate(focus(cells, cells).view(21, 5, 5, 2)):
         for down, across in np.ndindex(5, 5):
             row, column = place // 7 + down - 2, place % 7 + across - 2
             inside = 0 <= row < 3 and 0 <= column < 7
@@ -40,7 +41,7 @@ def test_attention_settles_on_what_the_actions_move():
         player, other = torch.rand(64, 16, generator=generator).argsort(1)[:, :2].T
         cells = torch.zeros(64, 16, 4)
         cells[batch, player, action] = cells[batch, other, 2 + whim] = 1
-        window = focus(cells.view(64, 4, 4, 4))
+        window = focus(*[cells.view(64, 4, 4, 4)] * 2)
         optimizer.step(optimizer.gradients(focus.take_losses(action).mean()))
     assert torch.equal(window.view(64, 25, 4)[:, 12], cells[batch, player])
 
@@ -77,16 +78,26 @@ def test_advantage_learning_widens_the_gap_and_keeps_the_best_value():
     assert network.head.weight.ravel().tolist() == pytest.approx([1, 0.6, 9], abs=1e-4)
 
 
-def test_a_head_gain_starts_the_same_and_shortens_adams_steps():
-    inputs, values = torch.ones(1, 3), []
-    for gain in (1, 0.25):
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            network = nets.QNetwork(nets.Flatten([3]), 1, bias=False, head_gain=gain)
-        optimizer, before = nets.Adam(network.parameters(), 0.1), network(inputs)
-        optimizer.step(optimizer.gradients(before.sum()))
-        values.append((before.item(), (network(inputs) - before).item()))
-    assert values[1] == pytest.approx((values[0][0], 0.25 * values[0][1]))
+def test_a_histogram_learns_the_mean_of_its_targets():
+    """One state for each pair of equally likely returns: near 0, large, negative, and far apart."""
+    returns = torch.tensor([[0, 0], [0.05, 0.05], [0, 1], [20, 20], [-3, -3], [-5, 30]])
+    network = nets.QNetwork(nets.OneHot(6), 1, returns=nets.HistogramHead(73, 50), bias=False, head_scale=0)
+    agent = DQN(network, nets.Adam(network.parameters(), 0.3), batch_size=12)
+    states, legal = torch.arange(6).repeat_interleave(2)[:, None], torch.ones(12, 1, dtype=torch.bool)
+    batch = Transitions(
+        states, torch.zeros(12, dtype=torch.int64), returns.ravel(), torch.zeros(12), states, legal, legal
+    )
+    for _ in range(300):
+        agent.update(batch)
+    assert network(torch.arange(6)).ravel().tolist() == pytest.approx(returns.mean(1).tolist(), abs=0.015, rel=0.003)
+
+
+def test_a_histogram_keeps_its_values_when_the_unit_grows():
+    network = nets.QNetwork(nets.OneHot(2), 1, returns=(head := nets.HistogramHead(73, 400)), bias=False, has_unit=True)
+    network.head.weight.data = -(compress(head.support)[:, None] - torch.tensor([8, -12])).square()
+    before = network(torch.arange(2)).ravel().tolist()
+    network.change_unit(2.5, keep_values=True)
+    assert network(torch.arange(2)).ravel().tolist() == pytest.approx(before, rel=0.03)
 
 
 def test_the_atari_recipe_resumes_exactly_saves_its_target_network_and_exports():

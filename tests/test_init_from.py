@@ -82,7 +82,7 @@ def test_values_follow_rewards_that_are_in_other_units(recipe, factor):
 
 @pytest.mark.parametrize(("first", "then"), [("dqn", "pqn"), ("pqn", "dqn"), ("pqn", "pqn")])
 def test_q_values_carry_over_between_algorithms(first, then):
-    start = train(paying(7.0), first, steps=200, set={"dqn.head_gain": 0.2} if first == "dqn" else {})
+    start = train(paying(7.0), first, steps=200)
     np.testing.assert_allclose(q_values(tune(start, then, paying(7.0), set=STILL, steps=32)), q_values(start), 1e-4)
 
 

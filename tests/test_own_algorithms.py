@@ -91,7 +91,7 @@ class Counting(DQN):
 
 
 class CountBased(DQNAlgorithm):
-    defaults = {"dqn": {"n_step": 2}}  # noqa: RUF012
+    defaults = {"dqn": {"n_step": 2}}
 
     def build_agent(self, spaces, device):
         return Counting(**self.agent_arguments(spaces, device))
@@ -173,7 +173,7 @@ class ImitatesARule(ReplayAgent):
 
 class Cloning(ReplayAlgorithm):
     section = "cloning"
-    defaults = {"model": {"hidden": [16]}, "optimizer": {"learning_rate": 0.02}, "replay": {"capacity": 500}}  # noqa: RUF012
+    defaults = {"model": {"hidden": [16]}, "optimizer": {"learning_rate": 0.02}, "replay": {"capacity": 500}}
     cloning: ReplayUpdateSettings = ReplayUpdateSettings(batch_size=32, update_every_steps=2, warmup_steps=50)
 
     def build_network(self, spaces, bfloat16=False):

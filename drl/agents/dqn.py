@@ -33,7 +33,7 @@ class DQN(ReplayAgent):
         munchausen: Adds the policy's log-probability to the reward.
         advantage_weight: Lowers each target by this share of its action's gap to the best action, which widens the
             gaps (Bellemare et al., 2016).
-        inverse_weight: Of an egocentric encoder's loss for guessing the previous action, relative to the mean error.
+        inverse_weight: Of an egocentric encoder's loss for guessing the previous action.
         target_mix: The share of the way that the target network moves at each sync.
         target_sync_updates: Gradient steps between the syncs that `after_update` makes.
         act_with_target: The target network is the `actor`.
@@ -55,7 +55,7 @@ class DQN(ReplayAgent):
         double: bool = False,
         munchausen: Munchausen | None = None,
         advantage_weight: float = 0.0,
-        inverse_weight: float = 1.2,
+        inverse_weight: float = 1.0,
         target_mix: float = 1.0,
         target_sync_updates: int = 1,
         act_with_target: bool = False,
@@ -163,12 +163,8 @@ class DQN(ReplayAgent):
             if self._advantage_weight:  # the online network's gaps are at hand, and the target's would cost a pass
                 gap = action_gap(masked(self._head.values(every_output.detach()), minibatch.mask), action)
                 target = target - self._advantage_weight * gap.unsqueeze(1)
-            total = losses = self._head.losses(outputs, target, at, self._loss)
-            if guess_losses is not None:
-                # At a fixed weight, guessing would crowd out the values in games whose errors are small.
-                mean_error = self._head.errors(outputs.detach(), target, losses.detach()).mean()
-                total = losses + self._inverse_weight * mean_error * guess_losses
-            total = with_auxiliary(total, auxiliary_losses)
+            losses = self._head.losses(outputs, target, at, self._loss)
+            total = with_auxiliary(with_auxiliary(losses, guess_losses), auxiliary_losses)
             shares = self._even_weights if weights is None else self._even_weights * weights[rows]
             gradients = self.optimizer.gradients(total, shares)
             outputs, losses = outputs.detach(), losses.detach()
@@ -186,7 +182,7 @@ class DQN(ReplayAgent):
         if self._focus is None:
             return None
         assert previous_actions is not None, "an egocentric encoder learns from previous_actions"
-        return self._focus.take_losses(previous_actions[rows])
+        return self._inverse_weight * self._focus.take_losses(previous_actions[rows])
 
     @torch.no_grad()
     def _targets(self, batch: Transitions[Tensor], noise: Tensor | None, fractions: Tensor | None) -> Tensor:

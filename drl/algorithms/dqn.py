@@ -35,10 +35,9 @@ class DQNSettings(ReplayUpdateSettings, sections.EpsilonGreedy):
     act_with_target: bool = False
     advantage_weight: Annotated[Probability, Field(lt=1)] = 0.0
     egocentric: bool = False
-    inverse_weight: Level = 1.2
-    head_gain: Annotated[Level, Field(ge=0.001, le=1000)] = 1.0
+    inverse_weight: Level = 1.0
     loss: Annotated[str, sections.built_in_or_own("huber", "squared")] = "huber"
-    head: Literal["scalar", "categorical", "quantile", "implicit"] = "scalar"
+    head: Literal["scalar", "histogram", "categorical", "quantile", "implicit"] = "scalar"
     atoms: Annotated[Positive, Field(ge=2, le=512)] = 51
     value_range: Annotated[list[sections.Finite], BeforeValidator(listed)] = []
     quantiles: Annotated[Positive, Field(ge=2, le=512)] = 32
@@ -85,7 +84,6 @@ class DQNAlgorithm(ReplayAlgorithm):
             dueling=self.model.dueling,
             bias=needs_bias(encoder),
             head_scale=self.q_head_scale,
-            head_gain=1.0 if self.network in ("tabular", "linear") else dqn.head_gain,
             has_unit=dqn.normalise_rewards,
             bfloat16=bfloat16,
         )
@@ -107,6 +105,10 @@ class DQNAlgorithm(ReplayAlgorithm):
             reach = 100 if self.protocol == "none" else 10  # Atari's rewards are clipped and sparse
             lowest, highest = dqn.value_range or (-reach, reach)
             return nets.CategoricalHead(dqn.atoms, lowest, highest, movable=dqn.normalise_rewards)
+        if dqn.head == "histogram":
+            horizon = min(1 / max(1 - self.gamma, 1e-9), self.max_episode_steps)
+            # An unclipped reward may be many units, and steady ones may be several.
+            return nets.HistogramHead(dqn.atoms, horizon if self.clip_rewards else 4 * max(horizon, 100))
         if dqn.head == "quantile":
             return nets.QuantileHead(dqn.quantiles, dqn.kappa)
         if dqn.head == "implicit":
@@ -175,7 +177,7 @@ class DQNAlgorithm(ReplayAlgorithm):
         if start.q_head is None or start.q_head != given.get("dqn.head", start.q_head if named == "scalar" else named):
             return inherited
         inherited |= {"model.dueling": False} | start.settings_under(
-            "model.dueling", "dqn.head", "dqn.head_gain", "dqn.atoms", "dqn.value_range", "dqn.quantiles"
+            "model.dueling", "dqn.head", "dqn.atoms", "dqn.value_range", "dqn.quantiles"
         )
         if start.q_head == "categorical":  # whether the atoms move is part of what they stand for
             inherited |= start.settings_under("dqn.normalise_rewards") | {"dqn.advantage_weight": 0.0}
@@ -188,14 +190,14 @@ class DQNAlgorithm(ReplayAlgorithm):
         yield from super().idle_rules(spaces)
         dqn, head, network = self.dqn, f"with dqn.head={self.dqn.head}", f"with the network {self.network}"
         yield dqn.head != "scalar", "dqn.loss", head
-        yield dqn.head != "categorical", "dqn.atoms dqn.value_range", head
+        yield dqn.head not in ("histogram", "categorical"), "dqn.atoms", head
+        yield dqn.head != "categorical", "dqn.value_range", head
         yield dqn.head not in ("quantile", "implicit"), "dqn.quantiles dqn.kappa", head
         yield not dqn.noisy, "dqn.noisy_std", "without dqn.noisy"
         yield not dqn.munchausen, "dqn.munchausen_weight dqn.munchausen_temperature", "without dqn.munchausen"
         yield self.network != "cnn", "dqn.egocentric", network
         yield not self.is_egocentric, "dqn.inverse_weight", "without dqn.egocentric"
         yield self.is_egocentric, "model.conv_norm", "with dqn.egocentric"
-        yield self.network in ("tabular", "linear"), "dqn.head_gain", network
 
     @model_validator(mode="after")
     def _head_has_features(self) -> Self:
@@ -204,4 +206,6 @@ class DQNAlgorithm(ReplayAlgorithm):
                 f"dqn.head=implicit needs hidden layers, which this {self.network} network lacks. "
                 f"Use {option('network', 'mlp')}, or dqn.head=quantile"
             )
+        if self.dqn.head == "histogram" and not (self.dqn.normalise_rewards or self.clip_rewards):
+            raise ValueError("dqn.head=histogram has bins for rewards near 1, so it needs dqn.normalise_rewards")
         return self

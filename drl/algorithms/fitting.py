@@ -83,7 +83,7 @@ def fit_weights(
 
     same_task, converted = start.has_task_of(settings), []
     if keeps_values and isinstance(network, nets.QNetwork | nets.ActorCriticNetwork):
-        taken |= _values_in_new_units(start, settings, taken, wanted, same_task)
+        taken |= _values_in_new_units(start, taken, wanted, same_task)
         converted += _under(saved, "unit", "reward_sums.")
     if folded := _with_normaliser_folded_in(start, taken, wanted):
         taken |= folded
@@ -142,9 +142,7 @@ def _with_one_more_action(spaces: Spaces) -> Spaces:
     return Spaces(spaces.observation, actions, spaces.channels_last)
 
 
-def _values_in_new_units(
-    start: StartingPoint, settings: Settings, taken: State, wanted: State, same_task: bool
-) -> State:
+def _values_in_new_units(start: StartingPoint, taken: State, wanted: State, same_task: bool) -> State:
     """Values may be in DQN's `unit`, in the size of `reward_sums`, or in the environment's own units."""
     saved, changed = start.weights, {}
     if "reward_sums.mean" in saved:
@@ -157,14 +155,7 @@ def _values_in_new_units(
         changed = {name: taken[name] * unit for name in _under(taken, *_VALUE_LAYERS)}
     elif "reward_sums.mean" not in saved and same_task:  # a new measurement would multiply every value
         changed = {"reward_sums.variance": unit.square(), "reward_sums.count": torch.tensor(_FROZEN_COUNT)}
-    if "head.weight" in taken:
-        gain = _head_gain(start.settings) / _head_gain(settings)
-        changed["head.weight"] = (taken | changed)["head.weight"] * gain
     return changed
-
-
-def _head_gain(settings: Settings) -> float:
-    return 1.0 if settings["network"] in ("tabular", "linear") else settings.get("dqn", {}).get("head_gain", 1.0)
 
 
 def _with_normaliser_folded_in(start: StartingPoint, taken: State, wanted: State) -> State:

@@ -10,7 +10,7 @@ from drl.nets.moments import RunningMoments
 from drl.nets.noise import make_noisy
 from drl.nets.optimizers import SGD, Adam, CentredRMSProp, Optimizer, RAdam, RMSProp
 from drl.nets.policy_network import PolicyNetwork
-from drl.nets.q_heads import CategoricalHead, ImplicitHead, QuantileHead, ScalarHead
+from drl.nets.q_heads import CategoricalHead, HistogramHead, ImplicitHead, QuantileHead, ScalarHead
 from drl.nets.q_network import QNetwork, ValueNetwork
 from drl.nets.target import TargetNetwork
 
@@ -26,6 +26,7 @@ __all__ = [
     "Encoder",
     "Flatten",
     "Grids",
+    "HistogramHead",
     "ImpalaEncoder",
     "ImplicitHead",
     "LinearValues",

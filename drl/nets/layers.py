@@ -43,8 +43,7 @@ class PixelConv(nn.Conv2d):
     def forward(self, pixels: Tensor) -> Tensor:
         device = pixels.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        weight = self.weight - self.weight.mean((1, 2, 3), keepdim=True) if self.centred else self.weight
-        weight = weight * self.scale  # far fewer numbers to scale than the pixels
+        weight = self._filters() * self.scale  # far fewer numbers to scale than the pixels
         if not self._foldable or pixels.dtype != torch.uint8 or pixels.shape[2] % 4 or pixels.shape[3] % 4:
             pixels = pixels.to(dtype, memory_format=torch.channels_last)
             return functional.conv2d(pixels, weight, self.bias, self.stride, self.padding)
@@ -54,6 +53,9 @@ class PixelConv(nn.Conv2d):
         folded_pixels = words.view(torch.uint8).permute(0, 3, 1, 2).to(dtype)
         folded_weight = _fold(weight, rows, 4).permute(0, 3, 1, 2)
         return functional.conv2d(folded_pixels, folded_weight, self.bias, (4 // rows, 1))
+
+    def _filters(self) -> Tensor:
+        return self.weight - self.weight.mean((1, 2, 3), keepdim=True) if self.centred else self.weight
 
 
 def _fold(images: Tensor, rows: int, columns: int) -> Tensor:

@@ -1,5 +1,6 @@
 """What a Q-network's outputs mean. It gives `atoms` numbers for each action, and a head reads and scores them."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,19 @@ from torch import Tensor, nn
 
 from drl.core.records import Array
 from drl.nets.encoders.basic import MLP, Flatten
-from drl.ops.distributional import cross_entropy, project, quantile_loss
+from drl.ops.distributional import (
+    atom_shares,
+    compress,
+    cross_entropy,
+    expand,
+    gaussian_histogram,
+    project,
+    quantile_loss,
+)
 from drl.ops.value_losses import ValueLoss
 
 _COSINES = 64
+_BLUR_BINS = 0.75  # the standard deviation of a histogram's target
 
 
 class ScalarHead(nn.Module):
@@ -66,6 +76,50 @@ class CategoricalHead(ScalarHead):
 
     def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
         return cross_entropy(outputs, target)
+
+
+class HistogramHead(ScalarHead):
+    """HL-Gauss (Farebrother et al., 2024): the usual scalar target, blurred over bins and learned by cross-entropy.
+
+    The bins cover returns up to ±`reach`. They widen as the square root of the return, so small values stay precise.
+    """
+
+    edges: Tensor  # compressed
+    support: Tensor
+
+    def __init__(self, bins: int = 73, reach: float = 50.0) -> None:
+        super().__init__()
+        self.atoms = bins
+        limit = math.sqrt(reach + 1) - 1
+        edges, width = np.linspace(-limit, limit, bins + 1, retstep=True)
+        centres = (edges[1:] + edges[:-1]).round(9) / 2
+        # Expanding is convex, so a blurred target's mean would lie too far from 0 by the blur's variance.
+        variance = (_BLUR_BINS**2 + 1 / 12) * width**2
+        self._add_constant("edges", edges, saved=True)
+        self._add_constant(
+            "support", expand(torch.from_numpy(centres)).numpy() - variance * np.sign(centres), saved=True
+        )
+
+    def initial_logits(self) -> Tensor:
+        """Most returns are small, so an untrained network should expect that."""
+        return -2 * compress(self.support).abs()
+
+    def values(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ self.support
+
+    def mixable(self, outputs: Tensor) -> Tensor:
+        return self.values(outputs).unsqueeze(-1)
+
+    def losses(self, outputs: Tensor, target: Tensor, fractions: Tensor | None, loss: ValueLoss) -> Tensor:
+        std = _BLUR_BINS * (self.edges[1] - self.edges[0])
+        return cross_entropy(outputs, gaussian_histogram(compress(target), self.edges, std))
+
+    def errors(self, outputs: Tensor, target: Tensor, losses: Tensor) -> Tensor:
+        return (self.values(outputs) - target.squeeze(1)).abs()
+
+    def shares_after_scaling(self, factor: Tensor) -> Tensor:
+        """[bin, bin]: where each bin's return was, before all returns were multiplied by `factor`."""
+        return atom_shares(compress(self.support / factor), (self.edges[1:] + self.edges[:-1]) / 2)
 
 
 class QuantileHead(ScalarHead):

@@ -7,7 +7,7 @@ from drl.nets.encoders.basic import Encoder, encode
 from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
 from drl.nets.policy_network import PolicyNetwork
-from drl.nets.q_heads import CategoricalHead, ImplicitHead, ScalarHead
+from drl.nets.q_heads import CategoricalHead, HistogramHead, ImplicitHead, ScalarHead
 from drl.ops.distributional import atom_shares
 from drl.ops.masks import masked
 
@@ -16,7 +16,6 @@ class QNetwork(PolicyNetwork):
     """An encoder and one linear layer, whose initial weights are PyTorch's times `head_scale`.
 
     `returns` says what that layer's outputs stand for. By default they are the values themselves.
-    `head_gain` multiplies its inputs and divides those weights, so it starts the same and Adam moves it that much less.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
     The layer may work in other units than the environment's, and `forward` converts. With `normalise_rewards` they
     are a typical return, which PQN measures. With `has_unit` they are `unit`, a typical reward, which DQN measures.
@@ -35,7 +34,6 @@ class QNetwork(PolicyNetwork):
         dueling: bool = False,
         bias: bool = True,
         head_scale: float = 1.0,
-        head_gain: float = 1.0,
         normalise_rewards: bool = False,
         has_unit: bool = False,
         bfloat16: bool = False,
@@ -49,10 +47,11 @@ class QNetwork(PolicyNetwork):
             self.head = Dense(encoder.features, self._streams * self.returns.atoms, bias)
         self.reward_sums = RunningMoments() if normalise_rewards else None
         self.register_buffer("unit", torch.ones(()) if has_unit else None)
-        self._bfloat16, self._head_gain = bfloat16, head_gain
+        self._bfloat16 = bfloat16
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
-        self.head.weight.detach().div_(head_gain)
+        if isinstance(returns, HistogramHead) and bias:
+            self.head.bias.detach().view(self._streams, -1)[: 1 if dueling else None] += returns.initial_logits()
 
     def outputs(self, observations: Tensor, fractions: Tensor | None = None) -> Tensor:
         """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""
@@ -60,16 +59,13 @@ class QNetwork(PolicyNetwork):
         features = encode(self.encoder, bfloat16, observations)
         if isinstance(self.returns, ImplicitHead):
             features = encode(self.returns, bfloat16, features, fractions)
-            outputs = self._last_layer(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
+            outputs = self.head(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
         else:
-            outputs = self._last_layer(features).view(-1, self._streams, self.returns.atoms)
+            outputs = self.head(features).view(-1, self._streams, self.returns.atoms)
         if not self.dueling:
             return outputs
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
-
-    def _last_layer(self, features: Tensor) -> Tensor:
-        return self.head(features if self._head_gain == 1 else features * self._head_gain)
 
     def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
         values = self.returns.values(self.outputs(observations))
@@ -94,6 +90,8 @@ class QNetwork(PolicyNetwork):
         self.unit.fill_(unit)
         if isinstance(self.returns, CategoricalHead):
             self.returns.support.mul_(factor)
+        elif keep_values and isinstance(self.returns, HistogramHead):
+            self._move_logits(self.returns.shares_after_scaling(factor))
         elif keep_values:
             for parameter in self.head.parameters():
                 parameter.mul_(factor)
@@ -105,10 +103,12 @@ class QNetwork(PolicyNetwork):
         support = self.returns.support
         moved = torch.linspace(-reach, reach, len(support), dtype=support.dtype, device=support.device)
         if keep_values:
-            shares = atom_shares(moved, support)
-            for parameter in self.head.parameters():
-                parameter.copy_((shares @ parameter.view(self._streams, len(support), -1)).view_as(parameter))
+            self._move_logits(atom_shares(moved, support))
         support.copy_(moved)
+
+    def _move_logits(self, shares: Tensor) -> None:
+        for parameter in self.head.parameters():
+            parameter.copy_((shares @ parameter.view(self._streams, len(shares), -1)).view_as(parameter))
 
 
 class ValueNetwork(QNetwork):

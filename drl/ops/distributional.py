@@ -1,5 +1,7 @@
 """Targets and losses for distributions of returns. Losses are unreduced: one number for each transition."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +20,21 @@ def atom_shares(returns: Tensor, support: Tensor) -> Tensor:
     positions = ((returns - support[0]) / (support[1] - support[0])).clamp(0, len(support) - 1)
     atoms = torch.arange(len(support), dtype=positions.dtype, device=positions.device)
     return (positions.unsqueeze(-1) - atoms).abs_().neg_().add_(1).relu_()
+
+
+def compress(returns: Tensor) -> Tensor:
+    """A signed square root that is smooth at 0 (Pohlen et al., 2018)."""
+    return returns.sign() * ((returns.abs() + 1).sqrt() - 1)
+
+
+def expand(compressed: Tensor) -> Tensor:
+    return compressed * (compressed.abs() + 2)
+
+
+def gaussian_histogram(means: Tensor, edges: Tensor, std: Tensor) -> Tensor:
+    """For `means` in shape [batch, 1]: each bin's share of a normal distribution that is cut at the outer `edges`."""
+    below = torch.erf((edges - means.clamp(edges[0], edges[-1])) / (math.sqrt(2) * std))
+    return (below[:, 1:] - below[:, :-1]) / (below[:, -1:] - below[:, :1])
 
 
 def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

@@ -16,14 +16,32 @@ from drl.nets.encoders.basic import Encoder
 from drl.nets.layers import PixelConv
 
 SMALLEST_SIDE = 20  # which leaves the last convolution one cell
-_WINDOW = 5  # cells a side. A cell is 8 pixels from the next, and sees 28.
+_WINDOW = 5  # cells a side. A cell is 8 pixels from the next.
 # These features are few beside the whole screen's, so they are amplified to be learned from as quickly.
 _WINDOW_GAIN, _MAXIMA_GAIN = 2, 4
 _ATTENTION_GAIN, _GUESS_GAIN = 4, 2
+# The first layer is amplified until it saturates, so that a dim sprite counts about as much as a bright one.
+_MOTION_GAIN, _STILL_GAIN, _SATURATION = 16, 6, 1.5
+
+
+class _MotionConv(PixelConv):
+    """Splits each filter into its mean over the frames, and the rest, which sees only what moves.
+
+    With `centred`, the mean ignores a plain background.
+    """
+
+    def __init__(self, frames: int, outputs: int, scale: float, centred: bool) -> None:
+        super().__init__(frames, outputs, 4, 4, 0, scale)
+        self.centred = centred
+
+    def _filters(self) -> Tensor:
+        mean = self.weight.mean(1, keepdim=True)
+        still = mean - mean.mean((2, 3), keepdim=True) if self.centred else mean
+        return _MOTION_GAIN * (self.weight - mean) + _STILL_GAIN * still
 
 
 class Focus(nn.Module):
-    """Attends to one cell of a [batch, row, column, channel] map, and returns the window of cells round it.
+    """Attends to one cell of a [batch, row, column, channel] map, and returns the window round it in a second map.
 
     In training mode it also leaves `guesses`: logits of the previous action, from the cells that it attends to.
     Their loss is all that trains the attention.
@@ -47,8 +65,8 @@ class Focus(nn.Module):
         self.register_buffer("corners", numbers_in_padded_map(rows, columns), persistent=False)
         self.register_buffer("offsets", numbers_in_padded_map(_WINDOW, _WINDOW), persistent=False)
 
-    def forward(self, cells: Tensor) -> Tensor:
-        listed = cells.flatten(1, 2)
+    def forward(self, keys: Tensor, cells: Tensor) -> Tensor:
+        listed = keys.flatten(1, 2)
         logits = (listed @ self.attention).float() * _ATTENTION_GAIN
         if self.training:
             attended = torch.bmm(logits.softmax(1).unsqueeze(1), listed).squeeze(1)
@@ -68,7 +86,8 @@ class EgocentricEncoder(Encoder):
     """Four convolutions over [frames, height, width], with a third of the arithmetic of the 2015 paper's three.
 
     The first takes 4×4 patches that do not overlap. The features are the last one's map, the maximum of each of its
-    channels, and a window of the third one's finer map round the player.
+    channels, and a window of the third one's finer map round the player. The attention reads the second one's
+    map. Its cells see only 12 pixels a side, so a cell that can tell the action must be on the player.
     """
 
     def __init__(
@@ -84,7 +103,7 @@ class EgocentricEncoder(Encoder):
         rows, columns = ((side // 4 - 1) // 2 for side in sides)
         self.layers = nn.ModuleList(
             [
-                PixelConv(frames, first, 4, 4, 0, scale, centred),
+                _MotionConv(frames, first, scale, centred),
                 nn.Conv2d(first, middle, 3, 2),
                 nn.Conv2d(middle, middle, 3, padding=1),
             ]
@@ -96,9 +115,10 @@ class EgocentricEncoder(Encoder):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        for layer in self.layers:
-            images = layer(images).relu_()
+        patches = functional.hardtanh_(self.layers[0](images), 0, _SATURATION)
+        keys = self.layers[1](patches).relu_()
+        images = self.layers[2](keys).relu_()
         coarse = self.coarse(functional.max_pool2d(images, 2)).relu_()
         maxima = functional.max_pool2d(coarse, self._coarse_sides).flatten(1)
-        window = self.focus(images.permute(0, 2, 3, 1))
+        window = self.focus(keys.permute(0, 2, 3, 1), images.permute(0, 2, 3, 1))
         return torch.cat([coarse.permute(0, 2, 3, 1).flatten(1), maxima * _MAXIMA_GAIN, window * _WINDOW_GAIN], 1)
