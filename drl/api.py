@@ -1,7 +1,7 @@
 """The calls that `import drl` offers. The commands are thin covers over them."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,13 +10,15 @@ from drl.config.overrides import Settings, from_assignments, merge, read_count
 from drl.config.plugins import adopt_parts, parts_of
 from drl.config.schema import dotted
 from drl.core.errors import UserError
-from drl.envs import EnvFunction
+from drl.core.spelling import option
+from drl.envs import EnvFunction, find_env
 from drl.envs.names import import_requested
 from drl.experiments.matching import Placement, place
 from drl.experiments.probing import Experiment
 from drl.experiments.request import RecipeName, Request
 from drl.experiments.resuming import require_same_task, resumed_origin
 from drl.policies.evaluation import Evaluation, Evaluator, evaluation_settings
+from drl.policies.functions import ActionFunction
 from drl.policies.policy import Policy
 from drl.policies.sources import saved_source
 from drl.runtime import machine
@@ -115,9 +117,11 @@ def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collecti
 
 
 def evaluate(
-    policy: Policy | str | os.PathLike[str],
+    policy: Policy | str | os.PathLike[str] | Callable[..., Any],
     env: str | os.PathLike[str] | EnvFunction | None = None,
     *,
+    env_options: Mapping[str, Any] | None = None,
+    max_episode_steps: int | str | None = None,
     episodes: int | str = 30,
     seed: int | str = 0,
     epsilon: float | None = None,
@@ -125,17 +129,45 @@ def evaluate(
     imports: Collection[str] = (),
     quiet: bool = True,
 ) -> Evaluation:
-    """Plays whole episodes. `env`, `epsilon` and `sample` default to those of the policy's own evaluations.
+    """Plays whole episodes, and gives their scores in the environment's units.
 
-    With `quiet=False`, a long evaluation shows its progress on stderr.
+    Args:
+        policy: A policy, a run, or the file of one. Or a function from one of the environment's own observations to
+            an action, which plays one episode at a time. A parameter called `mask` gets the legal actions as flags.
+        env: An id or a function. The default is the one that the policy was trained on.
+        env_options: Keywords for the id's environment. They replace the run's, key by key.
+        max_episode_steps: Each episode is cut there.
+        seed: One seed gives the same episodes to every policy and function.
+        epsilon: The probability of a random action. The default is that of the policy's own evaluations, or 0.
+        sample: An actor-critic draws its actions. The default is that of its own evaluations.
+        imports: Modules of yours that the policy's file needs.
+        quiet: If false, a long evaluation shows its progress on stderr.
     """
-    policy = policy if isinstance(policy, Policy) else load(policy, imports=imports)
-    settings = evaluation_settings(policy, episodes=episodes, epsilon=epsilon, sample=sample)
     seed = read_count("seed", seed)
-    source = saved_source(policy.config, env, imports)
+    limit = None if max_episode_steps is None else read_count("max_episode_steps", max_episode_steps)
+    if not isinstance(env_options, Mapping | None):
+        raise UserError(f"env_options must be a dict, not {env_options!r:.100}.")
+    player: Policy | ActionFunction
+    if callable(policy):
+        if env is None:
+            raise UserError(
+                f"A function has no environment of its own. Add one, such as {option('env', 'CartPole-v1')}."
+            )
+        import_requested(imports)
+        settings = evaluation_settings(None, episodes=episodes, epsilon=epsilon, sample=sample)
+        source = find_env(env, env_options, limit)
+        player = ActionFunction(policy, source.spaces)
+    elif isinstance(policy, Policy | str | os.PathLike):
+        player = policy if isinstance(policy, Policy) else load(policy, imports=imports)
+        settings = evaluation_settings(player, episodes=episodes, epsilon=epsilon, sample=sample)
+        source = saved_source(player.config, env, imports, env_options, limit)
+    else:
+        raise UserError(
+            f"evaluate takes a policy, a run, a file or a function of the observation, not {policy!r:.100}."
+        )
     with closing(Evaluator(source, machine.usable_cores())) as evaluator, closing(ProgressDisplay(quiet)) as display:
         return evaluator.evaluate(
-            policy, settings.episodes, seed, settings.epsilon, settings.sample, progress=display.show_evaluation
+            player, settings.episodes, seed, settings.epsilon, settings.sample, progress=display.show_evaluation
         )
 
 

@@ -4,16 +4,17 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from drl.config.types import Count
+from drl.config.types import Count, Section
 from drl.core.errors import UserError
 from drl.core.spelling import option
 
 Settings: TypeAlias = dict[str, Any]
+SectionType = TypeVar("SectionType", bound=Section)
 
 
 def from_assignments(assignments: Iterable[str] | Mapping[str, Any]) -> list[Settings]:
@@ -60,11 +61,15 @@ def read_flag(name: str, value: Any) -> bool:
     return _read(bool, name, value)
 
 
+def read_section(kind: type[SectionType], name: str, values: Settings) -> SectionType:
+    return _read(kind, name, values)
+
+
 def _read(kind: Any, name: str, value: Any) -> Any:
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        raise UserError(explain_value(error.errors()[0] | {"loc": (name,)})) from None
+        raise UserError(explain_value(error.errors()[0] | {"loc": (name, *error.errors()[0]["loc"])})) from None
 
 
 def key_of(error: ErrorDetails) -> str:

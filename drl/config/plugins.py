@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drl.core.errors import UserError
-from drl.envs.names import import_user_module, was_requested
+from drl.envs.names import import_user_module, not_permitted, was_requested
 
 PART_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _TOP_LEVEL_KEYS = ("algorithm", "network")
@@ -70,10 +70,7 @@ def locate(name: str) -> Callable[..., Any]:
         return given_parts[name]
     module, _, attribute = name.partition(":")
     if not was_requested(module):
-        raise UserError(
-            f"{name} is code in the module {module!r}, and a file cannot import code by itself. "
-            f"If you trust it, add --import {module} (in Python, imports=[{module!r}])."
-        )
+        raise not_permitted(name, module)
     if not callable(part := getattr(sys.modules[module], attribute, None)):
         raise UserError(f"The module {module!r} has no class or function called {attribute!r}.")
     return part

@@ -24,6 +24,9 @@ class DiscreteActions:
     def for_env(self, actions: Array) -> list[Any]:
         return (actions + self.first if self.first else actions).tolist()
 
+    def batch_for_env(self, actions: Array) -> Array:
+        return actions + self.first
+
     def checked(self, actions: Array) -> Array:
         numbers = actions.tolist()
         if actions.dtype.kind not in "iu" or min(numbers) < 0 or max(numbers) >= self.count:
@@ -52,8 +55,11 @@ class ContinuousActions:
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
 
     def for_env(self, actions: Array) -> list[Any]:
+        return list(self.batch_for_env(actions))
+
+    def batch_for_env(self, actions: Array) -> Array:
         scaled = np.minimum(np.maximum(self.centre + self.radius * actions, self.low), self.high)
-        return list(scaled.astype(self.space.dtype).reshape(-1, *self.space.shape))
+        return scaled.astype(self.space.dtype).reshape(-1, *self.space.shape)
 
     def checked(self, actions: Array) -> Array:
         if not np.isfinite(actions).all():

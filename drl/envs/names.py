@@ -58,6 +58,19 @@ def was_requested(module: str) -> bool:
     return module in _requested_modules
 
 
+def not_permitted(name: str, module: str) -> UserError:
+    """Importing runs code, so a file alone can never ask for it."""
+    return UserError(
+        f"{name} needs the module {module!r}, and a file cannot import code by itself. "
+        f"If you trust it, add --import {module} (in Python, imports=[{module!r}])."
+    )
+
+
+def require_permission(env: Any, imports: Collection[str]) -> None:
+    if isinstance(env, str) and (module := module_of(env)) is not None and module not in module_list(imports):
+        raise not_permitted(f"The environment {env!r}", module)
+
+
 def atari_game(name: str) -> tuple[str, atari.Protocol] | None:
     match = _ATARI_ID.fullmatch(name.lower())
     if match is None:

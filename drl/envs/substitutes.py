@@ -1,6 +1,7 @@
 """An environment in place of a run's own. What the run was given carries over, unless replaced or inapplicable."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ from drl.envs import names
 from drl.envs.ale import atari
 from drl.envs.finding import find_env
 from drl.envs.gym_source import DEFAULT_MAX_EPISODE_STEPS, registered_spec
-from drl.envs.options import applicable
+from drl.envs.options import applicable, read_words
 from drl.envs.source import EnvFunction, EnvSource
 
 _MAZE_IDS = ("drl/Maze-v0", "drl/RobotMaze-v0")
@@ -17,15 +18,28 @@ _LAYOUT_OPTIONS = ("layout", "size", "seed")
 
 
 def find_substitute(
-    env: str | os.PathLike[str] | EnvFunction, name: str, options: dict[str, Any], limit: int
+    env: str | os.PathLike[str] | EnvFunction | None,
+    name: str,
+    options: dict[str, Any],
+    limit: int,
+    new_options: Mapping[str, Any] | None = None,
+    new_limit: int | None = None,
 ) -> EnvSource:
-    """`name`, `options` and `limit` are the run's."""
+    """`name`, `options` and `limit` are the run's, and an `env` of None is its own. The new ones are the user's."""
+    if env is None:
+        env, carried, new_limit = name, options, limit if new_limit is None and not new_options else new_limit
+    else:
+        carried = _options_for(os.fspath(env).strip(), name, options) if isinstance(env, str | os.PathLike) else {}
     is_named = isinstance(env, str | os.PathLike)
-    carried = _options_for(os.fspath(env).strip(), name, options) if isinstance(env, str | os.PathLike) else {}
+    if new_options:
+        is_id = isinstance(env, str) and not names.atari_game(env) and (env in gym.registry or not _is_maze(env))
+        carried = carried | (read_words(new_options, registered_spec(str(env))) if is_id else dict(new_options))
+    if new_limit is not None:
+        return find_env(env, carried, new_limit, as_saved=True)
     source = find_env(env, carried, as_saved=True)
     if source.max_episode_steps == limit:
         return source
-    if _id(source.name) == _id(name):
+    if _id(source.name) == _id(name) and not (new_options and _is_maze(name)):  # a maze's limit follows its size
         keeps_limit = True
     elif (default := _default_limit(name, options)) is None:
         keeps_limit = source.own_limit is None

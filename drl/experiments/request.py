@@ -15,13 +15,12 @@ from drl.config.schema import dotted
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvSource, find_env
-from drl.envs.names import import_requested
+from drl.envs.names import import_requested, require_permission
 from drl.experiments.fine_tuning import name_of_start, read_start
 from drl.experiments.idle_settings import idle_settings
 from drl.experiments.probing import Experiment
 from drl.experiments.recipe_chain import Recipe, read_recipe, with_defaults
 from drl.policies.evaluation import require_playable
-from drl.policies.sources import require_permission
 
 RecipeName: TypeAlias = str | os.PathLike[str] | type[Algorithm]
 

@@ -73,6 +73,8 @@ class ActorCriticNetwork(PolicyNetwork):
 
     def sample_actions(self, observations: Tensor, mask: Tensor | None, rngs: Sequence[np.random.Generator]) -> Array:
         rows = self._act(observations, mask)[-1].numpy(force=True)
+        if len(set(rngs)) == 1:
+            return self.distribution.sample(rows, rngs[0])
         return np.concatenate([self.distribution.sample(row[None], rng) for row, rng in zip(rows, rngs, strict=True)])
 
     def _act(self, observations: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

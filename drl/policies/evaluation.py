@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from drl.algorithms.registry import validate
-from drl.config.overrides import merge
+from drl.config.overrides import merge, read_section
 from drl.config.sections import Eval
 from drl.core.errors import UserError
 from drl.core.formatting import format_number
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.envs.gym import Env, require_finite
+from drl.policies.functions import ActionFunction
 from drl.policies.playing import EmulatorSlots, GymSlots, Playing, Slots, TooManyCopies
 from drl.policies.policy import Policy
 from drl.runtime import machine
@@ -54,9 +56,13 @@ class Evaluation:
         return f"{score} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
 
 
-def evaluation_settings(policy: Policy, **changes: Any) -> Eval:
-    """The policy's own, but for the changes that are not None."""
+def evaluation_settings(policy: Policy | None, **changes: Any) -> Eval:
+    """The policy's own, but for the changes that are not None. A function has no policy, and so has the defaults."""
     given = {key: value for key, value in changes.items() if value is not None}
+    if policy is None:
+        if given.get("sample"):
+            raise UserError("sample is for policy gradients. A function draws its own actions.")
+        return read_section(Eval, "eval", {"every_steps": 0, **given})
     return validate(merge(policy.config.model_dump(), {"eval": given})).eval
 
 
@@ -78,7 +84,7 @@ class Evaluator:
 
     def evaluate(
         self,
-        policy: Policy,
+        policy: Policy | ActionFunction,
         episodes: int,
         seed: int,
         epsilon: float,
@@ -100,7 +106,7 @@ class Evaluator:
 
     def _play(
         self,
-        policy: Policy,
+        policy: Policy | ActionFunction,
         episodes: int,
         seed: int,
         epsilon: float,
@@ -110,17 +116,27 @@ class Evaluator:
         progress: Callable[[int, int, int], None] | None,
     ) -> Evaluation:
         source = self._source
-        policy.require_fit(source)
         require_playable(epsilon, source.spaces)
-        epsilon = 1.0 if policy.is_random else epsilon
-        skip_waits = source.waits_for_player and not sample  # a policy that samples may end the wait at any step
-        threads = machine.torch_threads(self._cores, policy.device, policy.network)
+        if isinstance(policy, Policy):
+            policy.require_fit(source)
+            epsilon = 1.0 if policy.is_random else epsilon
+            skip_waits = source.waits_for_player and not sample  # a policy that samples may end the wait at any step
+            device, threads = policy.device, machine.torch_threads(self._cores, policy.device, policy.network)
+            count, needs_envs = min(episodes, self._parallel), watch is not None
+        else:  # a function may remember its episode, so it plays one at a time
+            skip_waits, device, threads, count, needs_envs = (
+                False,
+                torch.device("cpu"),
+                torch.get_num_threads(),
+                1,
+                True,
+            )
         played: list[Playing] = []
         playing: list[Playing] = []
         with (
             machine.torch_settings(threads, tf32=False),
-            seeded_globals(generator(seed, Stream.GLOBALS), policy.device),  # for users' code that draws from them
-            self._slots(min(episodes, self._parallel), policy.spaces, rendering=watch is not None) as slots,
+            seeded_globals(generator(seed, Stream.GLOBALS), device),  # for users' code that draws from them
+            self._slots(count, policy.spaces, needs_envs) as slots,
         ):
             idle, steps = list(range(slots.count)), 0
             while playing or len(played) < episodes:
@@ -147,10 +163,10 @@ class Evaluator:
         return Evaluation(source.name, source.protocol, returns, lengths, capped, skipped, variant)
 
     @contextmanager
-    def _slots(self, count: int, spaces: Spaces, rendering: bool) -> Iterator[Slots]:
+    def _slots(self, count: int, spaces: Spaces, needs_envs: bool) -> Iterator[Slots]:
         """What outlives a reset ties a score to the evaluations before it, so such slots are kept only if slow."""
         source, began = self._source, time.monotonic()
-        key = count, source.has_emulators and not rendering
+        key = count, source.has_emulators and not needs_envs
         slots = self._kept.pop(key, None)
         keep = slots is not None or source.has_plain_resets  # emulators and large mazes are slow to build
         if slots is None:
@@ -176,8 +192,11 @@ class Evaluator:
             self._kept.popitem()[1].close()
 
 
-def _choose_actions(policy: Policy, playing: list[Playing], sample: bool) -> None:
-    if playing:
+def _choose_actions(policy: Policy | ActionFunction, playing: list[Playing], sample: bool) -> None:
+    if isinstance(policy, ActionFunction):
+        for episode in playing:
+            episode.chosen = policy.choose(episode.given, episode.mask)
+    elif playing:
         observations = np.array([episode.observation for episode in playing])
         require_finite(observations)
         masks = np.array([episode.mask for episode in playing])

@@ -30,6 +30,7 @@ class Playing:
         self.chosen: Array | None = None  # the policy's choice, as a batch of one action; None before the reset
         self.observation: Array = np.empty(0)
         self.mask: Array = np.empty(0)
+        self.given: Any = None  # the observation as a Gymnasium environment gave it
         self._waits = WaitDetector() if skip_waits else None
 
     def action(self) -> Array:
@@ -46,7 +47,7 @@ class Playing:
         self.over = bool(terminated or truncated or self.length >= self._limit)
         self.capped = self.over and not terminated
         if self.over:  # a million finished episodes must not keep their frames
-            self.observation, self.mask, self._waits = np.empty(0), np.empty(0), None
+            self.observation, self.mask, self.given, self._waits = np.empty(0), np.empty(0), None, None
 
     def see(self, observation: Array, mask: Array) -> None:
         self.observation, self.mask = observation, mask
@@ -104,6 +105,7 @@ class GymSlots:
             if episode.over:
                 episode.score = episode_score(info, episode.score)
             else:  # a copy, since environments may share the array
+                episode.given = observation
                 episode.see(spaces.encode(observation).copy(), spaces.read_mask(info.get("action_mask")))
 
     def _reset(self, episode: Playing) -> Any:

@@ -1,7 +1,8 @@
 """A trained agent on its own, and the file that holds it."""
 
+import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,8 +23,12 @@ from drl.envs.names import import_requested
 from drl.envs.spaces import MASK_KEY
 from drl.nets import PolicyNetwork
 from drl.ops.masks import epsilon_greedy
+from drl.policies.batches import encode_parts, read_masks, read_parts
 from drl.storage.folder import RunFolder
 from drl.storage.trees import read_tree, write_tree
+
+# A large batch goes through the network in pieces, which bounds the memory that its activations take.
+_MOST_ROWS, _MOST_NUMBERS = 4096, 2**22
 
 
 @dataclass(eq=False, repr=False)
@@ -32,6 +37,12 @@ class Policy:
 
     A mask that is part of a Dict observation is read from there. A policy whose network gives no action, as a
     prediction run's does not, acts as the policy that it `followed`, or else at random.
+
+    Attributes:
+        network: The PyTorch module, in evaluation mode, with its normalisers inside. Its `predict` takes what
+            `encode_batch` gives, and returns named tensors that carry gradients.
+        spaces: The environment's observation and action spaces.
+        config: The settings of the run that trained it.
     """
 
     network: PolicyNetwork
@@ -55,11 +66,43 @@ class Policy:
     def act(self, observation: Any, mask: Any = None, *, sample: bool = False) -> Any:
         """The best legal action, as the environment takes it. With `sample`, an actor-critic draws one instead."""
         encoded, masks = self._batch_of_one(observation), self._masks_for_one(observation, mask)
-        actions = self.actions(encoded, masks, [self._rng] if sample else None)
-        if self.is_random:
-            legal = self.spaces.read_mask(None)[None] if masks is None else masks
-            actions = epsilon_greedy(actions, legal, 1.0, self._rng)
-        return self.spaces.actions.for_env(actions)[0]
+        return self.spaces.actions.for_env(self._choose(encoded, masks, sample))[0]
+
+    def act_batch(self, observations: Any, masks: Any = None, *, sample: bool = False) -> Array:
+        """What `act` gives for each of N observations, in shape [N], or [N, *shape] for continuous actions.
+
+        Args:
+            observations: An array or tensor whose first axis counts them, or a list. For a Dict or Tuple space, also
+                a dict or tuple of batches, as Gymnasium's vector environments give.
+            masks: Flags of the legal actions, in shape [N, actions].
+            sample: An actor-critic draws the actions.
+        """
+        parts = read_parts(self.spaces.observation, observations)
+        legal, actions = read_masks(self.spaces, masks, parts), self.spaces.actions
+        count, rows = (
+            len(next(iter(parts.values()))),
+            min(_MOST_ROWS, _MOST_NUMBERS // math.prod(self.spaces.shape) + 1),
+        )
+        chosen = np.empty((count, *actions.shape), actions.dtype)
+        for piece in (slice(start, start + rows) for start in range(0, count, rows)):
+            encoded = self._encode(part[piece] for part in parts.values()).numpy()
+            chosen[piece] = self._choose(encoded, None if legal is None else legal[piece], sample)
+        return actions.batch_for_env(chosen)
+
+    def encode_batch(self, observations: Any) -> torch.Tensor:
+        """The input of `network` for the observations that `act_batch` takes, in shape [N, *spaces.shape]."""
+        return self._encode(read_parts(self.spaces.observation, observations).values()).to(self.device)
+
+    def _encode(self, parts: Iterable[Array]) -> torch.Tensor:
+        # Copies, since a user's network may write to its input.
+        return encode_parts(self.spaces, [torch.from_numpy(part.copy()) for part in parts]).contiguous()
+
+    def _choose(self, encoded: Array, masks: Array | None, sample: bool) -> Array:
+        actions = self.actions(encoded, masks, [self._rng] * len(encoded) if sample else None)
+        if not self.is_random:
+            return actions
+        legal = np.ones((len(encoded), self.spaces.num_actions), bool) if masks is None else masks
+        return epsilon_greedy(actions, legal, 1.0, self._rng)
 
     def value(self, observation: Any, mask: Any = None) -> float:
         """V, or the best legal action's value. It is in the learner's reward units: on Atari, clipped rewards."""

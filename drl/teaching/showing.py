@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from drl.algorithms import Resources
 from drl.core.errors import UserError
@@ -18,6 +19,7 @@ from drl.core.spelling import option
 from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.envs.names import import_requested
+from drl.policies.batches import one_hot
 from drl.policies.policy import Policy
 from drl.policies.sources import saved_source
 from drl.problems.bicycle import BicycleEnv
@@ -89,8 +91,7 @@ def _all_states(spaces: Spaces) -> tuple[list[tuple[int, ...]] | None, Array]:
             f"{math.prod(sizes):,} combinations are too many to show. The limit is {MOST_PRINTED_STATES:,}."
         )
     combinations = list(np.ndindex(*sizes))
-    parts = [digits[:, None] == np.arange(size) for digits, size in zip(np.transpose(combinations), sizes, strict=True)]
-    return combinations, np.hstack(parts).astype(np.float32)
+    return combinations, one_hot(torch.tensor(combinations), np.zeros_like(sizes), np.array(sizes)).numpy()
 
 
 def _show_bicycle(folder: RunFolder, policy: Policy, source: EnvSource, plot: str | os.PathLike[str] | None) -> str:
