@@ -9,10 +9,10 @@ from drl.core.errors import NumericalError, UserError
 from drl.core.plain import plain_entries
 from drl.core.records import Array
 from drl.envs.calls import EnvCall
-from drl.envs.spaces import Spaces
+from drl.envs.spaces import MASK_KEY, Spaces
 from drl.envs.vector import NO_SEED, Outcome, VectorEnv
 from drl.envs.wrappers.carried import CarriedState
-from drl.envs.wrappers.conventions import episode_score, finite_reward
+from drl.envs.wrappers.conventions import episode_score, read_step
 from drl.envs.wrappers.layers import Env as Env
 
 SAME_OBJECT = "The environment function returned the same object twice. Make a new one in each call."
@@ -51,14 +51,13 @@ class GymVector(VectorEnv):
         for i, (env, action, restarts) in enumerate(
             zip(self._envs, spaces.actions.for_env(actions), restarting.tolist(), strict=True)
         ):
-            ended = False
             if restarts:
                 seeded = seeds is not None and seeds[i] != NO_SEED
                 observation, info = self._carriers[i].reset(int(seeds[i])) if seeded else env.reset()  # type: ignore[index]
+                mask = info.get(MASK_KEY)
             else:
-                observation, reward, dead, cut, info = env.step(action)
-                rewards[i] = finite_reward(reward)
-                if ended := dead or cut:
+                observation, rewards[i], dead, cut, mask, info = read_step(env.step(action))
+                if dead or cut:
                     terminated[i], truncated[i], self.final_infos[i] = dead, cut, plain_entries(info)
                     if "episode" in info:
                         scores = np.full(count, np.nan) if scores is None else scores
@@ -67,8 +66,7 @@ class GymVector(VectorEnv):
                 life_lost[i] = not restarts and 0 < info.get("lives", 0) < self._lives[i]
                 self._lives[i] = info.get("lives", 0)
             observations[i] = spaces.encode(observation)
-            mask = info.get("action_mask")
-            if mask is not None and (not ended or np.any(mask)):  # a final state may have no legal action
+            if mask is not None:
                 masks[i] = spaces.read_mask(mask)
 
         require_finite(observations)

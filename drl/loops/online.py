@@ -17,8 +17,9 @@ from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import Spaces
 from drl.envs.calls import CallLog, EnvCall
 from drl.envs.gym import Env, require_separate
+from drl.envs.spaces import MASK_KEY
 from drl.envs.wrappers.carried import CarriedState, lost_contents
-from drl.envs.wrappers.conventions import episode_score, finite_reward
+from drl.envs.wrappers.conventions import episode_score, read_step
 
 # Schedules advance, and the next environment takes over, this often.
 TURN_STEPS = 100
@@ -140,26 +141,20 @@ class _Player:
     def play(self, step_numbers: range) -> list[Episode]:
         step, first_action, legal_actions = self.env.step, self._spaces.first_action, self._legal_actions
         decide, learn, trail, journal = self._agent.decide, self._agent.learn, self._trail, self._journal
-        decision, score, length = self._decision, self._score, self._length
+        decision, score, length, every = self._decision, self._score, self._length, self._every_action
         observation, episodes, clips = self._observation, list[Episode](), self._clip_rewards
         for number in step_numbers:
             if decision is None:
                 self.waiting = number, episodes, None, score, length, observation
                 observation, info = self._reset()
                 self.waiting = None
-                decision, score, length = decide(observation, legal_actions(info)), 0.0, 0
+                decision, score, length = decide(observation, legal_actions(info.get(MASK_KEY))), 0.0, 0
             self.waiting = number, episodes, decision, score, length, observation
-            observation, given, terminated, truncated, info = step(decision[2] + first_action)
-            try:
-                reward = float(given)
-            except (TypeError, ValueError):
-                reward = math.nan
-            if not math.isfinite(reward):
-                reward = finite_reward(given)  # which reads an array of one, and names anything else
+            observation, reward, terminated, truncated, mask, info = read_step(step(decision[2] + first_action))
             self.waiting = None
             journal.append(decision[2])
             score, length, last = score + reward, length + 1, terminated or truncated
-            following = None if terminated else decide(observation, legal_actions(info, truncated))
+            following = None if terminated else decide(observation, every if mask is None else legal_actions(mask))
             learn(trail, decision, max(-1.0, min(1.0, reward)) if clips else reward, following, last)
             decision = None if last else following
             if last:
@@ -185,9 +180,8 @@ class _Player:
             self._rng.bit_generator.state = self._rng_before_reset
         return number - 1, episodes
 
-    def _legal_actions(self, info: dict[str, Any], final: bool = False) -> tuple[int, ...]:
-        mask = info.get("action_mask")
-        if mask is None or (final and not np.any(mask)):
+    def _legal_actions(self, mask: Any) -> tuple[int, ...]:
+        if mask is None:
             return self._every_action
         key = np.asarray(mask).tobytes()
         if key not in self._known_masks:
@@ -222,16 +216,16 @@ class _Player:
         if self._steps_before_journal and self._calls:
             self.env.reset(seed=self._seed)  # the older calls found an environment that had been reset
         self._carried.restore(carried := json.loads(state.get("carried", "null")))
-        ended, score = True, 0.0
+        ended, score, first_action = True, 0.0, self._spaces.first_action
         for number, action in enumerate(self._journal):
             self._repeat_calls(number)
             if ended:
                 (_, info), score = self.env.reset() if number else self._carried.reset(self._seed), 0.0
-            if action not in self._legal_actions(info):
+            if action not in self._legal_actions(info.get(MASK_KEY)):
                 break
-            self._observation, reward, terminated, truncated, info = self.env.step(action + self._spaces.first_action)
-            self._observation = copy.deepcopy(self._observation)  # a call may write to the environment's array
-            ended, score = terminated or truncated, score + finite_reward(reward)
+            observation, reward, terminated, truncated, _, info = read_step(self.env.step(action + first_action))
+            self._observation = copy.deepcopy(observation)  # a call may write to the environment's array
+            ended, score = terminated or truncated, score + reward
         else:
             self._repeat_calls(len(self._journal))
             if ended and self._decision is not None:  # it was saved between a reset and the first step

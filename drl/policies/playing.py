@@ -12,8 +12,9 @@ from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import EnvSource, Spaces
 from drl.envs.ale.atari import emulator_seed
 from drl.envs.gym import Env, require_separate
+from drl.envs.spaces import MASK_KEY
 from drl.envs.vector import NO_SEED
-from drl.envs.wrappers.conventions import episode_score, finite_reward
+from drl.envs.wrappers.conventions import episode_score, read_step
 from drl.memory import FrameStack
 from drl.ops.masks import epsilon_greedy
 from drl.policies.waiting import WaitDetector, skip_greedy_cycles
@@ -99,14 +100,16 @@ class GymSlots:
             env = self.envs[episode.slot]
             if episode.chosen is None:
                 observation, info = self._reset(episode)
+                mask = info.get(MASK_KEY)
             else:
-                observation, reward, terminated, truncated, info = env.step(spaces.actions.for_env(episode.action())[0])
-                episode.record(finite_reward(reward), terminated, truncated)
+                outcome = env.step(spaces.actions.for_env(episode.action())[0])
+                observation, reward, terminated, truncated, mask, info = read_step(outcome)
+                episode.record(reward, terminated, truncated)
             if episode.over:
                 episode.score = episode_score(info, episode.score)
             else:  # a copy, since environments may share the array
                 episode.given = observation
-                episode.see(spaces.encode(observation).copy(), spaces.read_mask(info.get("action_mask")))
+                episode.see(spaces.encode(observation).copy(), spaces.read_mask(mask))
 
     def _reset(self, episode: Playing) -> Any:
         try:

@@ -13,6 +13,7 @@ from drl.envs.spaces import MASK_KEY, has_mask_key
 from drl.envs.wrappers.layers import Env, Unlisted, is_users, layers
 
 _FLAGS = (bool, np.bool_)
+_NUMBERS = (int, float, np.floating, np.integer)
 
 
 def conventional(env: Env) -> Env:
@@ -42,9 +43,22 @@ def _observed_mask(observation: Any) -> Any:
     return observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
 
 
+def read_step(
+    outcome: tuple[Any, Any, bool, bool, dict[str, Any]],
+) -> tuple[Any, float, bool, bool, Any, dict[str, Any]]:
+    """What a conventional environment's `step` gave: observation, reward, terminated, truncated, mask or None, info."""
+    observation, reward, terminated, truncated, info = outcome
+    if type(reward) is not float or not math.isfinite(reward):  # the usual case needs no call
+        reward = finite_reward(reward)
+    mask = info.get(MASK_KEY)
+    if mask is not None and (terminated or truncated) and not np.any(mask):  # a final state may have no legal action
+        mask = None
+    return observation, reward, terminated, truncated, mask, info
+
+
 def finite_reward(reward: Any) -> float:
     try:
-        number = reward if type(reward) is float else float(np.asarray(reward).item())
+        number = float(reward if isinstance(reward, _NUMBERS) else np.asarray(reward).item())
     except (TypeError, ValueError):
         raise UserError(f"A reward must be one number, and the environment's step gave {reward!r:.100}.") from None
     if not math.isfinite(number):
