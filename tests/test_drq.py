@@ -12,11 +12,11 @@ from drl.algorithms.drq import augment
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_augmenting_is_padding_cropping_and_scaling(dtype):
     rng = np.random.default_rng(0)
-    images, shifts = rng.integers(256, size=(20, 2, 9, 7)).astype(dtype), rng.integers(-4, 5, (20, 2))
+    images, corners = rng.integers(256, size=(20, 2, 9, 7)).astype(dtype), rng.integers(9, size=(20, 2))
     gains = rng.uniform(0.9, 1.1, 20).astype(np.float32)
-    actual = augment(*map(torch.from_numpy, (images, shifts, gains))).numpy()
+    actual = augment(*map(torch.from_numpy, (images, corners, gains)), 4).numpy()
     assert actual.dtype == dtype
-    for image, (down, across), gain, result in zip(images, shifts + 4, gains, actual, strict=True):
+    for image, (down, across), gain, result in zip(images, corners, gains, actual, strict=True):
         expected = np.pad(image, [(0, 0), (4, 4), (4, 4)], "edge")[:, down : down + 9, across : across + 7] * gain
         if dtype == np.uint8:
             assert np.abs(result - expected.clip(0, 255)).max() <= 0.5001

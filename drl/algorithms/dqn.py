@@ -122,15 +122,18 @@ class DQNAlgorithm(ReplayAlgorithm):
 
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
         dqn = self.dqn
+        sync_updates = max(1, round(dqn.target_sync_steps / dqn.update_every_steps))
+        # A target that is copied after every update chooses the online network's actions, without a second pass.
+        target_is_online = sync_updates == dqn.target_mix == 1 and not dqn.noisy
         return super().agent_arguments(spaces, device) | {
             "batch_size": dqn.batch_size,
             "loss": value_loss(dqn.loss),
-            "double": dqn.double,
+            "double": dqn.double and not target_is_online,
             "munchausen": Munchausen(dqn.munchausen_temperature, dqn.munchausen_weight) if dqn.munchausen else None,
             "advantage_weight": dqn.advantage_weight,
             "inverse_weight": dqn.inverse_weight,
             "target_mix": dqn.target_mix,
-            "target_sync_updates": max(1, round(dqn.target_sync_steps / dqn.update_every_steps)),
+            "target_sync_updates": sync_updates,
             "act_with_target": dqn.act_with_target,
             "exploration": self._build_exploration(),
             "return_range": self._return_range(),

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn import functional
 
 from drl.agents import DQN
 from drl.algorithms.dqn import DQNAlgorithm
@@ -24,28 +25,27 @@ class DrQ(DQN):
     def draw_for_update(self, replay: Replay, starts: Array, rng: np.random.Generator) -> dict[str, Array]:
         count = (2, len(starts))  # observations, and then next observations
         return super().draw_for_update(replay, starts, rng) | {
-            "shifts": rng.integers(-self._shift_pixels, self._shift_pixels + 1, (*count, 2)),
+            "corners": rng.integers(2 * self._shift_pixels + 1, size=(*count, 2)),
             "gains": 1 + self._intensity * rng.standard_normal(count, np.float32).clip(-2, 2),
         }
 
     def update(self, batch: Transitions[Tensor], *arguments: Any, **drawn: Any) -> Tensor | None:
-        shifts, gains = drawn.pop("shifts"), drawn.pop("gains")
-        now, later = (
-            augment(batch.observation, shifts[0], gains[0]),
-            augment(batch.next_observation, shifts[1], gains[1]),
-        )
+        corners, gains = drawn.pop("corners"), drawn.pop("gains")
+        now = augment(batch.observation, corners[0], gains[0], self._shift_pixels)
+        later = augment(batch.next_observation, corners[1], gains[1], self._shift_pixels)
         return super().update(batch._replace(observation=now, next_observation=later), *arguments, **drawn)
 
 
-def augment(images: Tensor, shifts: Tensor, gains: Tensor) -> Tensor:
-    """Moves each [channel, height, width] image by its two `shifts`, repeating its edge, and applies its gain."""
-    for axis, shape in ((2, (-1, 1, images.shape[2], 1)), (3, (-1, 1, 1, images.shape[3]))):
-        side = images.shape[axis]
-        places = (torch.arange(side, device=images.device) + shifts[:, axis - 2, None]).clamp(0, side - 1)
-        images = images.gather(axis, places.view(shape).expand_as(images))
-    scaled = images * gains.view(-1, 1, 1, 1)
-    # Networks are promised the type of number that they act on.
-    return scaled if images.is_floating_point() else scaled.add_(0.5).clamp_(0, 255).to(images.dtype)
+def augment(images: Tensor, corners: Tensor, gains: Tensor, padding: int) -> Tensor:
+    """Pads each [channel, height, width] image with its edge, crops it from its corner, and applies its gain."""
+    count, _, height, width = images.shape
+    crops = functional.pad(images, [padding] * 4, "replicate").unfold(2, height, 1).unfold(3, width, 1)
+    chosen = crops[torch.arange(count, device=images.device), :, corners[:, 0], corners[:, 1]]
+    scaled = chosen.float().mul_(gains.view(-1, 1, 1, 1))
+    if images.is_floating_point():
+        return scaled
+    # Networks are promised bytes. A CPU converts floats to them several times faster by way of int16.
+    return scaled.add_(0.5).clamp_(0, 255).to(torch.int16).to(images.dtype)
 
 
 class DrQSettings(Section):
