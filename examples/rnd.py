@@ -18,7 +18,7 @@ from drl.agents import DQN
 from drl.algorithms import DQNAlgorithm, Section
 from drl.core.records import Transitions
 from drl.envs import Spaces
-from drl.nets import Adam, RunningMoments
+from drl.nets import RunningMoments
 
 
 class RNDSettings(Section):
@@ -40,7 +40,7 @@ class RNDAgent(DQN):
             return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width)).to(self.device)
 
         self.random_network, self.predictor = network().requires_grad_(False), network()
-        self.predictor_optimizer = Adam(self.predictor.parameters(), settings.learning_rate)
+        self.predictor_optimizer = torch.optim.Adam(self.predictor.parameters(), settings.learning_rate)
         self.standardise = RunningMoments((inputs,)).to(self.device)
         self.bonus_weight = settings.bonus_weight
 
@@ -50,7 +50,9 @@ class RNDAgent(DQN):
         inputs = self.standardise(arrivals)
         errors = (self.predictor(inputs) - self.random_network(inputs)).square().mean(1)
 
-        self.predictor_optimizer.step(self.predictor_optimizer.gradients(errors.mean()))
+        self.predictor_optimizer.zero_grad()
+        errors.mean().backward()
+        self.predictor_optimizer.step()
         self.log("novelty", errors)  # the curve train/novelty
 
         bonus = self.bonus_weight * (errors / (errors.mean() + 1e-12)).detach()

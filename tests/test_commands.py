@@ -172,7 +172,7 @@ def test_container_limits_count(tmp_path, monkeypatch):
     assert machine.free_host_bytes() < 1000
 
 
-@pytest.mark.parametrize("page", ["python.md", "extending.md", "tutorial.md"])
+@pytest.mark.parametrize("page", ["python.md", "extending.md", "optimizers.md", "tutorial.md"])
 def test_the_examples_in_the_manual_run(page, run):
     """Each page runs from top to bottom. Long trainings are cut short, and every shown output is checked."""
     shutil.copytree(ROOT / "checkpoints/pretrained", "checkpoints/pretrained")

@@ -189,7 +189,7 @@ def test_a_nan_stops_the_run_names_its_source_and_spares_the_checkpoint(wrapper,
 
 def test_a_batch_of_one_stays_finite():
     run = train(set={"dqn.batch_size": 1, "model.layer_norm": True, "optimizer.max_gradient_norm": 1})
-    assert np.isfinite([loss for _, loss in curve(run, "train/loss")]).all()
+    assert {bool(np.isfinite(loss)) for _, loss in curve(run, "train/loss")} == {True}
     assert run.updates > 100
 
 

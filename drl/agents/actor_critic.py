@@ -1,32 +1,46 @@
 """Policy gradients. REINFORCE, A2C, A3C and PPO differ only in their loss, their λ and how they are fed."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from drl.agents.agent import with_auxiliary
+from drl.agents.descent import AnyOptimizer, descend
 from drl.agents.rollout_agent import RolloutAgent
 from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
-from drl.nets import ActorCriticNetwork, Optimizer
+from drl.nets import ActorCriticNetwork
 from drl.nets.moments import reward_scale
-from drl.nets.optimizers import clip_gradients
 from drl.ops.policy_losses import PolicyLoss, policy_gradient_loss
 from drl.ops.returns import lambda_returns
 from drl.ops.value_losses import squared_loss
 
 
 class ActorCritic(RolloutAgent):
-    """The advantage is the λ-return less the value, which is GAE. At λ 1 it is Monte Carlo's with a baseline."""
+    """The advantage is the λ-return less the value, which is GAE. At λ 1 it is Monte Carlo's with a baseline.
+
+    Args:
+        network: The actor, and the critic if there is one.
+        optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`.
+        gamma: The discount for each step.
+        trace_decay: λ.
+        loss: Of log-probabilities, those at the time of acting, and advantages, each in shape [batch].
+        value_weight: Of the value's squared error.
+        entropy_weight: Of the bonus for the policy's entropy, in nats.
+        normalise_advantages: To a mean of 0 and a standard deviation of 1 over each rollout.
+        learning_rate: At each environment step. With None, the optimiser keeps its own.
+        max_gradient_norm: Larger gradients are scaled down to it.
+    """
 
     network: ActorCriticNetwork
 
     def __init__(
         self,
         network: ActorCriticNetwork,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         *,
         gamma: float = 0.99,
         trace_decay: float = 0.95,
@@ -69,20 +83,21 @@ class ActorCritic(RolloutAgent):
         }
 
     def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
-        old_log_prob = columns["log_prob"]
+        objective = partial(self._objective, observations, weights, columns)
         with self._modes.learning():
-            parameters, value = self.network.heads(observations, columns["mask"])
-            value = value.squeeze(1)
-            log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, columns["action"])
-            policy_losses = self._loss(log_prob, old_log_prob, columns["advantage"])
-            policy_losses = with_auxiliary(policy_losses, self.auxiliary_losses(observations, columns))
-            terms = torch.stack([squared_loss(value, columns["returns"]), entropy, policy_losses])
-            gradients = self.optimizer.gradients(terms, torch.outer(self._term_weights, weights))
-        norm = clip_gradients(gradients, self._max_gradient_norm)
-        self.optimizer.step(gradients)
+            value, terms, log_prob, norm = descend(self.optimizer, objective, self._max_gradient_norm)
         with torch.no_grad():
-            kl = 0.5 * (log_prob - old_log_prob).square()  # to second order
+            kl = 0.5 * (log_prob - columns["log_prob"]).square()  # to second order
             self._metrics.add(torch.cat([torch.cat([value[None], terms, kl[None]]) @ weights, norm[None]]))
+
+    def _objective(self, observations: Tensor, weights: Tensor, columns: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        parameters, value = self.network.heads(observations, columns["mask"])
+        value = value.squeeze(1)
+        log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, columns["action"])
+        policy_losses = self._loss(log_prob, columns["log_prob"], columns["advantage"])
+        policy_losses = with_auxiliary(policy_losses, self.auxiliary_losses(observations, columns))
+        terms = torch.stack([squared_loss(value, columns["returns"]), entropy, policy_losses])
+        return terms, torch.outer(self._term_weights, weights), value, terms, log_prob
 
     def after_update(self, observations: Tensor) -> None:
         """The statistics change only here, so a rollout is learned from as it was seen."""

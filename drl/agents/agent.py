@@ -3,7 +3,9 @@
 from typing import Any
 
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
+from drl.agents.descent import AnyOptimizer, learning_rates, parameters_of, set_learning_rate, tie_to_schedule
 from drl.agents.metrics import Metrics
 from drl.agents.state import attributes_state, load_attributes
 from drl.core.errors import UserError
@@ -19,25 +21,28 @@ _IN_REWARD_UNITS = ("q", "value")
 class Agent:
     """The base of `ReplayAgent` and `RolloutAgent`.
 
-    A checkpoint holds the agent's attributes: modules, optimisers and anything else with a `state_dict`, tensors,
-    arrays, numbers, random generators, and lists, sets and dicts of plain values.
+    A checkpoint holds the agent's attributes: modules, optimisers, schedulers and anything else with a `state_dict`,
+    alone or in a list or dict; tensors, arrays, numbers and random generators; and containers of plain values.
 
     Args:
         network: It rests in evaluation mode, and is in training mode for gradient steps only.
-        optimizer: Of the network's parameters.
+        optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`. With PyTorch's, updates run eagerly.
         learning_rate: The optimiser's rate at each environment step. With None, the optimiser keeps its own.
+            Parameter groups keep the ratios of their rates. An `lr_scheduler` on the optimiser takes precedence.
         metrics: The names of the values that a subclass gives to `self._metrics.add`.
     """
 
     def __init__(
         self,
         network: PolicyNetwork,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         learning_rate: Schedule | None = None,
         metrics: tuple[str, ...] = (),
     ) -> None:
         self.network, self.optimizer, self.learning_rate = network, optimizer, learning_rate
-        self.device = optimizer.parameters[0].device
+        self.device = parameters_of(optimizer)[0].device
+        if learning_rate is not None:
+            tie_to_schedule(optimizer, learning_rate(0))
         self._modes = Modes(network)
         self._metrics = Metrics(metrics, self.device)
 
@@ -48,8 +53,13 @@ class Agent:
 
     def before_update(self, steps: int) -> None:
         """Runs on the host, so it is the place for schedules. `steps` counts environment steps."""
-        if self.learning_rate is not None:
-            self.optimizer.set_learning_rate(self.learning_rate(steps))
+        if self.learning_rate is not None and not self._has_scheduler():
+            set_learning_rate(self.optimizer, self.learning_rate(steps))
+
+    def _has_scheduler(self) -> bool:
+        if isinstance(self.optimizer, Optimizer):
+            return False
+        return any(isinstance(part, LRScheduler) and part.optimizer is self.optimizer for part in vars(self).values())
 
     def log(self, name: str, values: Tensor | float) -> None:
         """Adds the mean of `values` to the curve `train/NAME`. It does not wait for the device."""
@@ -59,6 +69,8 @@ class Agent:
         """Means since the last call, and the schedules' values at this step."""
         scale = reward_scale(self.network)
         means = {name: mean * (scale if name in _IN_REWARD_UNITS else 1) for name, mean in self._metrics.take().items()}
+        if not isinstance(self.optimizer, Optimizer) and (rates := learning_rates(self.optimizer)):
+            return means | {"learning_rate": rates[0]}  # the first group's, whoever has set it
         return means if self.learning_rate is None else means | {"learning_rate": self.learning_rate(steps)}
 
     def peek_metrics(self, steps: int) -> dict[str, float]:

@@ -1,22 +1,25 @@
 """Deep Q-learning. With a linear or tabular network it is Q-learning with replay, and with every switch on, Rainbow."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from drl.agents.agent import with_auxiliary
+from drl.agents.descent import AnyOptimizer, descend
 from drl.agents.exploration import EpsilonGreedy
 from drl.agents.replay_agent import ReplayAgent
 from drl.agents.reward_scaling import ReturnRange, RewardScaling
 from drl.core.records import Array, TimeStep, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.memory import Replay
-from drl.nets import ImplicitHead, Optimizer, QNetwork, TargetNetwork
+from drl.nets import ImplicitHead, QNetwork, TargetNetwork
 from drl.nets.encoders.egocentric import Focus
 from drl.nets.noise import Noise
-from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import masked
 from drl.ops.value_losses import Munchausen, ValueLoss, action_gap, huber_loss, outputs_of
 
@@ -26,7 +29,7 @@ class DQN(ReplayAgent):
 
     Args:
         network: The online network. If it has a `unit`, it learns in that unit, which `observe` measures.
-        optimizer: Of the network's parameters.
+        optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`.
         batch_size: Transitions in each gradient step.
         loss: Of predictions and targets, each in shape [batch]. Only a scalar head uses it.
         double: The online network chooses the next action, and the target network values it.
@@ -48,7 +51,7 @@ class DQN(ReplayAgent):
     def __init__(
         self,
         network: QNetwork,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         *,
         batch_size: int = 32,
         loss: ValueLoss = huber_loss,
@@ -153,36 +156,51 @@ class DQN(ReplayAgent):
         errors = []
         for number, start in enumerate(range(0, len(targets), self.batch_size)):
             rows = slice(start, start + self.batch_size)
-            minibatch, target = Transitions(*(column[rows] for column in batch)), targets[rows]
-            at = None if fractions is None else fractions[0, rows]
-            with self._noise.applied(noise, number):
-                every_output = self.network.outputs(minibatch.observation, at)
-                guess_losses = self._guess_losses(previous_actions, rows)
-                auxiliary_losses = self.auxiliary_losses(minibatch)
-            outputs = outputs_of(every_output, action := minibatch.action)
-            if self._advantage_weight:  # the online network's gaps are at hand, and the target's would cost a pass
-                gap = action_gap(masked(self._head.values(every_output.detach()), minibatch.mask), action)
-                target = target - self._advantage_weight * gap.unsqueeze(1)
-            losses = self._head.losses(outputs, target, at, self._loss)
-            total = with_auxiliary(with_auxiliary(losses, guess_losses), auxiliary_losses)
             shares = self._even_weights if weights is None else self._even_weights * weights[rows]
-            gradients = self.optimizer.gradients(total, shares)
-            outputs, losses = outputs.detach(), losses.detach()
+            objective = partial(
+                self._objective,
+                Transitions(*(column[rows] for column in batch)),
+                targets[rows],
+                shares,
+                partial(self._noise.applied, noise, number),
+                None if fractions is None else fractions[0, rows],
+                None if previous_actions is None else previous_actions[rows],
+            )
+            measured = rows.stop >= len(targets)  # the last step alone is enough for a chart
+            outputs, target, losses, *norm = descend(self.optimizer, objective, self._max_gradient_norm, measured)
             if weights is not None:
                 errors.append(self._head.errors(outputs, target, losses))
-            measured = rows.stop >= len(targets)  # the last step alone is enough for a chart
-            if measured or self._max_gradient_norm < math.inf:
-                norm = clip_gradients(gradients, self._max_gradient_norm)
             if measured:
-                self._metrics.add(torch.stack([self._head.values(outputs).mean(), losses.mean(), norm]))
-            self.optimizer.step(gradients)
+                self._metrics.add(torch.stack([self._head.values(outputs).mean(), losses.mean(), *norm]))
         return torch.cat(errors) if errors else None
 
-    def _guess_losses(self, previous_actions: Tensor | None, rows: slice) -> Tensor | None:
+    def _objective(
+        self,
+        batch: Transitions[Tensor],
+        target: Tensor,
+        shares: Tensor,
+        with_noise: Callable[[], AbstractContextManager[None]],
+        fractions: Tensor | None,
+        previous_actions: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        """Of one gradient step: the losses and their shares, then the outputs, targets and TD losses to measure."""
+        with with_noise():
+            every_output = self.network.outputs(batch.observation, fractions)
+            guess_losses = self._guess_losses(previous_actions)
+            auxiliary_losses = self.auxiliary_losses(batch)
+        outputs = outputs_of(every_output, batch.action)
+        if self._advantage_weight:  # the online network's gaps are at hand, and the target's would cost a pass
+            gap = action_gap(masked(self._head.values(every_output.detach()), batch.mask), batch.action)
+            target = target - self._advantage_weight * gap.unsqueeze(1)
+        losses = self._head.losses(outputs, target, fractions, self._loss)
+        total = with_auxiliary(with_auxiliary(losses, guess_losses), auxiliary_losses)
+        return total, shares, outputs.detach(), target, losses.detach()
+
+    def _guess_losses(self, previous_actions: Tensor | None) -> Tensor | None:
         if self._focus is None:
             return None
         assert previous_actions is not None, "an egocentric encoder learns from previous_actions"
-        return self._inverse_weight * self._focus.take_losses(previous_actions[rows])
+        return self._inverse_weight * self._focus.take_losses(previous_actions)
 
     @torch.no_grad()
     def _targets(self, batch: Transitions[Tensor], noise: Tensor | None, fractions: Tensor | None) -> Tensor:

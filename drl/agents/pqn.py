@@ -1,32 +1,44 @@
 """PQN (Gallici et al., 2025): Q(λ) on fresh rollouts. LayerNorm stands in for the replay and the target network."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from drl.agents.agent import with_auxiliary
+from drl.agents.descent import AnyOptimizer, descend
 from drl.agents.rollout_agent import RolloutAgent
 from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
-from drl.nets import Optimizer, QNetwork
+from drl.nets import QNetwork
 from drl.nets.moments import reward_scale
-from drl.nets.optimizers import clip_gradients
 from drl.ops.masks import epsilon_greedy
 from drl.ops.returns import lambda_returns
 from drl.ops.value_losses import ValueLoss, squared_loss, value_of
 
 
 class PQN(RolloutAgent):
-    """Its traces are Peng's, as in the paper: an exploring action does not cut them."""
+    """Q(λ). Its traces are Peng's, as in the paper: an exploring action does not cut them.
+
+    Args:
+        network: With a scalar head.
+        optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`.
+        epsilon: The probability of a random action, at each environment step.
+        gamma: The discount for each step.
+        trace_decay: λ.
+        loss: Of predictions and targets, each in shape [batch].
+        learning_rate: At each environment step. With None, the optimiser keeps its own.
+        max_gradient_norm: Larger gradients are scaled down to it.
+    """
 
     network: QNetwork
 
     def __init__(
         self,
         network: QNetwork,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         *,
         epsilon: Schedule,
         gamma: float = 0.99,
@@ -52,14 +64,16 @@ class PQN(RolloutAgent):
         return {"action": action[valid], "target": targets[valid]}
 
     def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
+        objective = partial(self._objective, observations, weights, columns)
         with self._modes.learning():
-            q = value_of(self.network.outputs(observations).squeeze(2), columns["action"])
-            losses = self._loss(q, columns["target"])
-            total = with_auxiliary(losses, self.auxiliary_losses(observations, columns))
-            gradients = self.optimizer.gradients(total, weights)
-        norm = clip_gradients(gradients, self._max_gradient_norm)
-        self.optimizer.step(gradients)
-        self._metrics.add(torch.stack([q.detach() @ weights, losses.detach() @ weights, norm]))
+            q, losses, norm = descend(self.optimizer, objective, self._max_gradient_norm)
+        self._metrics.add(torch.stack([q @ weights, losses @ weights, norm]))
+
+    def _objective(self, observations: Tensor, weights: Tensor, columns: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        q = value_of(self.network.outputs(observations).squeeze(2), columns["action"])
+        losses = self._loss(q, columns["target"])
+        total = with_auxiliary(losses, self.auxiliary_losses(observations, columns))
+        return total, weights, q.detach(), losses.detach()
 
     def take_metrics(self, steps: int) -> dict[str, float]:
         return super().take_metrics(steps) | {"epsilon": self.epsilon(steps)}

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from drl.agents.agent import Agent
+from drl.agents.descent import AnyOptimizer
 from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
-from drl.nets import ActorCriticNetwork, Optimizer, QNetwork
+from drl.nets import ActorCriticNetwork, QNetwork
 from drl.ops.returns import discounted_sums
 
 
@@ -21,7 +22,7 @@ class RolloutAgent(Agent, ABC):
     def __init__(
         self,
         network: ActorCriticNetwork | QNetwork,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         gamma: float,
         trace_decay: float,
         learning_rate: Schedule | None = None,

@@ -3,12 +3,14 @@
 import logging
 from collections import deque
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from drl.agents.stateful import is_stateful, load_part, part_state
 from drl.core.plain import from_json, to_json
 from drl.core.records import State
 from drl.nets import TargetNetwork
@@ -23,10 +25,12 @@ def attributes_state(attributes: Mapping[str, Any]) -> State:
     """Of parts that have a `state_dict`, tensors, arrays, numbers, generators, and containers of plain values."""
     state: State = {}
     for name, value in attributes.items():
-        if _is_stateful(value):
-            state[name] = value.state_dict()
+        if is_stateful(value):
+            state[name] = part_state(value)
             if (module := _module_of(value)) is not None:
                 state[f"{name}.attributes"] = attribute_state(module)
+        elif parts := parts_in(value):
+            state[name] = attributes_state(parts)
         elif isinstance(value, Tensor | np.ndarray | int | float):
             state[name] = value
         elif isinstance(value, np.number):
@@ -44,10 +48,12 @@ def load_attributes(owner: Any, state: State, device: torch.device) -> None:
         if "." in name:
             continue
         value = getattr(owner, name, None)
-        if _is_stateful(value):
-            value.load_state_dict(saved)  # type: ignore[union-attr]
+        if is_stateful(value):
+            load_part(value, saved)
             if (module := _module_of(value)) is not None:
                 load_attribute_state(module, state.get(f"{name}.attributes", {}))
+        elif isinstance(saved, dict) and (parts := parts_in(value)):
+            load_attributes(SimpleNamespace(**parts), saved, device)
         elif type(value) in GENERATOR_TYPES:
             set_generator_state(value, saved)
         elif isinstance(saved, str):
@@ -58,8 +64,10 @@ def load_attributes(owner: Any, state: State, device: torch.device) -> None:
             setattr(owner, name, saved.to(device) if isinstance(saved, Tensor) else saved)
 
 
-def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+def parts_in(value: Any) -> dict[str, Any]:
+    """The members of a list, tuple or dict, by their positions, if each has a `state_dict`."""
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return {str(number): part for number, part in enumerate(members)} if all(map(is_stateful, members)) else {}
 
 
 def _module_of(value: Any) -> nn.Module | None:

@@ -1,7 +1,8 @@
 """What every algorithm that trains a network by gradient descent shares: encoders, an optimiser and environments."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from drl import nets
+from drl.agents.descent import AnyOptimizer, learning_rates
 from drl.algorithms import devices
 from drl.algorithms.base import PROCESS_BYTES, Algorithm, IdleRules
 from drl.algorithms.encoders import build_features, feature_rules, own_encoder, resolved_features
@@ -29,11 +31,14 @@ _FEWEST_ENVS_FOR_TWO_GROUPS = 32
 _ATARI_COMPRESSION = 4  # what the check of free disk assumes; games usually do far better
 _CUDA_BYTES = 1_500_000_000  # an allowance for CUDA's libraries, which also load into the host's memory
 _EMULATOR_BYTES = 10_000_000
-_ADAPTIVE_OPTIMIZERS: dict[str, Callable[..., nets.Optimizer]] = {
-    "adam": nets.Adam,
-    "radam": nets.RAdam,
-    "rmsprop": nets.CentredRMSProp,
-    "rmsprop-uncentred": nets.RMSProp,
+# Each kind's class, and the settings that it takes beside the learning rate.
+_OPTIMIZERS: dict[str, tuple[Callable[..., nets.Optimizer], set[str]]] = {
+    "adam": (nets.Adam, {"eps", "betas", "weight_decay"}),
+    "adamw": (nets.AdamW, {"eps", "betas", "weight_decay"}),
+    "radam": (nets.RAdam, {"eps", "betas", "weight_decay"}),
+    "rmsprop": (nets.CentredRMSProp, {"eps", "weight_decay"}),
+    "rmsprop-uncentred": (nets.RMSProp, {"eps", "weight_decay"}),
+    "sgd": (nets.SGD, {"weight_decay"}),
 }
 
 
@@ -106,21 +111,33 @@ class DeepAlgorithm(Algorithm):
         bfloat16 = self.convolves and devices.uses_bfloat16(self.machine.precision, device, spaces)
         return self.initial_network(spaces, bfloat16).to(device)
 
-    def build_optimizer(self, parameters: Iterable[Tensor]) -> nets.Optimizer:
-        """The one that the section `optimizer` describes."""
-        settings = self.optimizer
-        rate = self.schedule(settings.learning_rate)(0)
-        if settings.kind == "sgd":
-            return nets.SGD(parameters, rate)
-        return _ADAPTIVE_OPTIMIZERS[settings.kind](parameters, rate, settings.eps)
+    @property
+    def first_learning_rate(self) -> float:
+        """`optimizer.learning_rate` at step 0."""
+        return self.schedule(self.optimizer.learning_rate)(0)
+
+    def build_optimizer(self, parameters: list[Tensor]) -> AnyOptimizer:
+        """The one that the section `optimizer` describes. An override may return any from `torch.optim`.
+
+        If it starts a parameter group at `first_learning_rate`, all groups follow the schedule
+        `optimizer.learning_rate`, and keep their ratios. Otherwise the optimiser keeps its own rates.
+        """
+        build, keys = _OPTIMIZERS[self.optimizer.kind]
+        return build(parameters, self.first_learning_rate, **self.optimizer.model_dump(include=keys))
 
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
         """The keywords that the algorithm's agent is built with, for a subclass of that agent to pass on."""
         network = self.network_on(spaces, device)
+        optimizer = self.build_optimizer(list(network.parameters()))
+        if not (follows_schedule := self.first_learning_rate in learning_rates(optimizer)):
+            logging.getLogger("drl").warning(
+                "build_optimizer chose a learning rate of its own, so optimizer.learning_rate is not used. "
+                "To follow that setting, build the optimiser with self.first_learning_rate."
+            )
         return {
             "network": network,
-            "optimizer": self.build_optimizer(network.parameters()),
-            "learning_rate": self.schedule(self.optimizer.learning_rate),
+            "optimizer": optimizer,
+            "learning_rate": self.schedule(self.optimizer.learning_rate) if follows_schedule else None,
             "max_gradient_norm": self.optimizer.max_gradient_norm,
         }
 
@@ -188,7 +205,9 @@ class DeepAlgorithm(Algorithm):
         yield own and kind in ("boxes", "tiles"), "features.kind", network
         yield not self.convolves and self.machine.precision == "bfloat16", "machine.precision", network
         yield self.protocol == "none", "envs.share_frames", "away from Atari"
-        yield self.optimizer.kind == "sgd", "optimizer.eps", "with optimizer.kind=sgd"
+        for key in ("eps", "betas"):
+            is_idle = key not in _OPTIMIZERS[self.optimizer.kind][1]
+            yield is_idle, f"optimizer.{key}", f"with optimizer.kind={self.optimizer.kind}"
 
     @property
     def head_has_layers(self) -> bool:

@@ -1,8 +1,9 @@
 """The sections of settings that several algorithms share. docs/settings.md explains each key."""
 
 import math
+from collections.abc import Sized
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -11,6 +12,8 @@ from drl.config.types import Count, Level, Number, Positive, Probability, Schedu
 from drl.envs.vector import MAX_ENVS
 
 Finite = Annotated[Number, Field(allow_inf_nan=False)]
+_Beta = Annotated[Number, Field(ge=0, lt=1)]
+_OptimizerKind = Literal["adam", "adamw", "radam", "rmsprop", "rmsprop-uncentred", "sgd"]
 
 
 def built_in_or_own(*names: str) -> AfterValidator:
@@ -65,16 +68,46 @@ class EpsilonGreedy(Section):
         return self
 
 
+def _optimizer_name(kind: Any) -> Any:
+    """Takes PyTorch's spelling or class for those optimisers that ours match. Its RMSprop and RAdam differ."""
+    is_torchs = isinstance(kind, type) and kind.__module__.startswith("torch.optim.")
+    if (name := kind.__name__ if is_torchs else kind) in ("Adam", "AdamW", "SGD"):
+        return name.lower()
+    if not isinstance(kind, str) or kind not in get_args(_OptimizerKind):
+        raise ValueError(
+            f"it should be one of {', '.join(get_args(_OptimizerKind))}. For any other optimiser, "
+            "subclass the algorithm and return it from build_optimizer"
+        )
+    return kind
+
+
+def _pair(value: Any) -> Any:
+    """Lets a flag say 0.9,0.99 or (0.9, 0.99)."""
+    numbers = value.strip("()[] ").split(",") if isinstance(value, str) else value
+    if not isinstance(numbers, Sized) or len(numbers) != 2:
+        raise ValueError("it should be two numbers, such as [0.9, 0.999]")
+    return numbers
+
+
 class Optimizer(Section):
-    kind: Literal["adam", "radam", "rmsprop", "rmsprop-uncentred", "sgd"] = "adam"
+    kind: Annotated[_OptimizerKind, BeforeValidator(_optimizer_name)] = "adam"
     learning_rate: ScheduleSetting
     eps: Annotated[Level, Field(gt=0)] = 1e-8
+    betas: Annotated[tuple[_Beta, _Beta], BeforeValidator(_pair)] = (0.9, 0.999)
+    weight_decay: Level = Field(default_factory=lambda earlier: 0.01 if earlier.get("kind") == "adamw" else 0.0)
     max_gradient_norm: Annotated[Number, Field(gt=0)] = math.inf
 
     @model_validator(mode="after")
     def _rate_ends_above_zero(self) -> Self:
         if levels("learning_rate", self.learning_rate)[-1] <= 0:
             raise ValueError("learning_rate must end above 0, or a run that is extended would learn nothing")
+        return self
+
+    @model_validator(mode="after")
+    def _radam_starts(self) -> Self:
+        """Below the range its rate stays at or near 0 for ever. Above it, float32 cannot work the rate out."""
+        if self.kind == "radam" and not 0.8 <= self.betas[1] <= 0.99999:
+            raise ValueError("betas must have a second number from 0.8 to 0.99999 for radam")
         return self
 
 

@@ -13,6 +13,9 @@ import torch.multiprocessing  # teaches multiprocessing to pass tensors in share
 from torch import Tensor
 
 from drl.agents import RolloutAgent
+from drl.agents.descent import parameters_of
+from drl.agents.state import parts_in
+from drl.core.errors import UserError
 from drl.core.records import Episode, Progress, State
 from drl.envs.calls import CallLog, EnvCall, packed
 from drl.envs.vector import MAX_ENVS
@@ -41,6 +44,7 @@ class AsynchronousLoop:
     not_restored = 0
 
     def __init__(self, agent: RolloutAgent, make_loop: LoopMaker, *, workers: int, total_steps: int) -> None:
+        _refuse_torch_optimizers(agent)
         self.steps = self.updates = 0
         self.in_environment = False
         self._shared, self._make_loop = agent, make_loop
@@ -141,6 +145,17 @@ class AsynchronousLoop:
         self._metrics, self._calls = json.loads(state.get("metrics", "{}")), CallLog(state.get("calls", "[]"))
 
 
+def _refuse_torch_optimizers(agent: RolloutAgent) -> None:
+    """Each worker would create a state of its own, and no checkpoint would hold it."""
+    for value in vars(agent).values():
+        for part in (value, *parts_in(value).values()):
+            if isinstance(part, torch.optim.Optimizer):
+                raise UserError(
+                    f"A3C's workers share their optimiser's state, and that of torch.optim's {type(part).__name__} "
+                    "cannot be shared. Use an optimiser from drl.nets, or a2c with machine.env_processes."
+                )
+
+
 class _Hogwild(Optimizer):
     """Applies a worker's gradients to the shared weights, and then takes those as the worker's own."""
 
@@ -162,7 +177,7 @@ def _working(
     make_loop: LoopMaker, agent: RolloutAgent, number: int, first_step: int, optimizer: Optimizer, buffers: list[Tensor]
 ) -> Iterator[Callable[[Any], _Report | bytes]]:
     torch.set_num_threads(1)
-    agent.optimizer = _Hogwild(agent.optimizer.parameters, optimizer)
+    agent.optimizer = _Hogwild(parameters_of(agent.optimizer), optimizer)
     for own, shared in zip(agent.network.buffers(), buffers, strict=True):
         own.data = shared  # the normalisers learn from every worker
 

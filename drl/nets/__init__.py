@@ -8,7 +8,7 @@ from drl.nets.encoders.impala import ImpalaEncoder
 from drl.nets.linear import LinearValues
 from drl.nets.moments import RunningMoments
 from drl.nets.noise import make_noisy
-from drl.nets.optimizers import SGD, Adam, CentredRMSProp, Optimizer, RAdam, RMSProp
+from drl.nets.optimizers import SGD, Adam, AdamW, CentredRMSProp, Optimizer, RAdam, RMSProp
 from drl.nets.policy_network import PolicyNetwork
 from drl.nets.q_heads import CategoricalHead, HistogramHead, ImplicitHead, QuantileHead, ScalarHead
 from drl.nets.q_network import QNetwork, ValueNetwork
@@ -19,6 +19,7 @@ __all__ = [
     "SGD",
     "ActorCriticNetwork",
     "Adam",
+    "AdamW",
     "CategoricalHead",
     "CentredRMSProp",
     "ConvEncoder",

@@ -6,24 +6,30 @@ A captured function must obey the rules of graphs, since only its kernels are re
 - Python numbers are frozen at capture. What changes is an argument, or a tensor written in place.
 - It reads nothing back to the host: no `.item()`, boolean indexing or branching on a tensor.
 - It has no Python side effects, such as counters.
+
+A function that steps a `torch.optim` optimiser is never captured, since that optimiser's rate is a Python number.
 """
 
 import gc
+import importlib
 import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from drl.core.records import Array, Rows
-from drl.runtime.tape import Tape
+
+if TYPE_CHECKING:
+    from drl.runtime.tape import Tape
 
 TensorFunction: TypeAlias = Callable[..., Tensor | None]
 Argument: TypeAlias = Array | Rows
@@ -44,6 +50,8 @@ class Capturer:
         self.device = device
         self.failure: str | None = None  # why a capture failed. No other is tried after that.
         self.runner = _RUNNERS.get(device.type, _Eager) if graphs else _Eager
+        if self.runner is _Taped and _tape_class() is None:
+            self.runner = _Eager
         self._functions: list[Captured] = []
 
     def __call__(self, function: TensorFunction) -> "Captured":
@@ -98,6 +106,27 @@ class Captured:
         self._by_shapes.clear()
 
 
+@cache
+def _tape_class() -> "type[Tape] | None":
+    """None if this PyTorch has changed a private part that the tape uses, which can raise any error."""
+    try:
+        return importlib.import_module("drl.runtime.tape").Tape
+    except Exception as error:
+        logging.getLogger("drl").warning(
+            "The CPU's tape does not work with PyTorch %s (%s). Small networks train eagerly, which is slower.",
+            torch.__version__, error,
+        )  # fmt: skip
+        return None
+
+
+@contextmanager
+def _torch_optimizer_steps() -> Iterator[list[torch.optim.Optimizer]]:
+    """Gives a list, which gains each `torch.optim` optimiser that steps within this, whoever holds it."""
+    stepped: list[torch.optim.Optimizer] = []
+    with register_optimizer_step_pre_hook(lambda optimizer, arguments, options: stepped.append(optimizer)):
+        yield stepped
+
+
 def _fill(buffers: Sequence[Array], arrays: Sequence[Argument]) -> None:
     for buffer, array in zip(buffers, arrays, strict=True):
         if isinstance(array, Rows):
@@ -136,6 +165,9 @@ class _Taped(_Eager):
         super().__init__(function, arrays, capturer)
         self._arguments = [torch.empty(array.shape, dtype=_torch_dtype(array)) for array in arrays]
         self._buffers = [argument.numpy() for argument in self._arguments]
+        new_tape = _tape_class()
+        assert new_tape is not None, "the capturer has checked"
+        self._new_tape = new_tape
         self._tape: Tape | None = None
         self._recordings_left = 2
         self._replayed_output: Array | None = None
@@ -146,8 +178,9 @@ class _Taped(_Eager):
     def launch(self) -> None:
         if self._recordings_left:
             self._recordings_left -= 1
-            with (tape := Tape()):
+            with _torch_optimizer_steps() as stepped, (tape := self._new_tape()):
                 self._output = self._function(*self._arguments)
+            tape.usable &= not stepped
             self._tape = tape if self._tape is None or tape.repeats(self._tape) else None
         elif self._tape:
             self._tape.replay()
@@ -186,6 +219,7 @@ class _CudaGraph:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._replay: Callable[[], None] | None = None
         self._warm_up_calls_left = _WARM_UP_CALLS
+        self._steps_torch_optimizer = False
 
     def stage(self, arrays: Sequence[Argument]) -> None:
         self._uploaded.synchronize()  # the last copy may still be reading the pinned buffer
@@ -195,11 +229,11 @@ class _CudaGraph:
         self._device_bytes.copy_(self._host_bytes, non_blocking=True)
         self._uploaded.record()
 
-        if not (self._replay or self._warm_up_calls_left) and self._capturer.failure is None:
+        if not (self._replay or self._warm_up_calls_left) and self._may_capture:
             self._capture()
         if self._replay:
             self._replay()
-        elif self._capturer.failure is None:
+        elif self._may_capture:
             self._warm_up()
         else:
             self._output = self._function(*self._arguments)
@@ -215,12 +249,17 @@ class _CudaGraph:
         self._finished.synchronize()
         return self._host_output.numpy().copy()
 
+    @property
+    def _may_capture(self) -> bool:
+        return self._capturer.failure is None and not self._steps_torch_optimizer
+
     def _warm_up(self) -> None:
         self._warm_up_calls_left -= 1
         main, side = torch.cuda.current_stream(), self._capturer.stream
         side.wait_stream(main)
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(side), _torch_optimizer_steps() as stepped:
             self._output = self._function(*self._arguments)
+        self._steps_torch_optimizer = bool(stepped)
         main.wait_stream(side)
         main.synchronize()  # so that memory freed on one stream is not reused while the other needs it
 

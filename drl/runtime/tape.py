@@ -2,6 +2,8 @@
 
 A small network spends most of an update in Python and autograd, and a tape skips both. It runs the same
 kernels, so it gives the same bits.
+
+It rests on private parts of PyTorch. Importing this module tries them out, and raises if they have changed.
 """
 
 from collections.abc import Callable, Sequence
@@ -137,3 +139,20 @@ def _in_place(call: _Call) -> Callable[[], object]:
 
 def _inputs(operator: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in operator._schema.arguments if not argument.is_out]
+
+
+def _try_out() -> None:
+    """Takes each kind of step that a replay has. A failure in the middle of an update could not be undone."""
+    total = torch.zeros(2, dtype=torch.float32, device="cpu")
+    first, second = Tape(), Tape()
+    for tape in (first, second):
+        with tape:
+            total.add_(total.new_ones(2).abs() * 2)
+    if not second.repeats(first):
+        raise RuntimeError("two recordings of one call differ")
+    second.replay()
+    if total.tolist() != [6, 6]:
+        raise RuntimeError("a replay gave a wrong result")
+
+
+_try_out()
