@@ -20,7 +20,7 @@ from drl.experiments.resuming import require_same_task, resumed_origin
 from drl.policies.evaluation import Evaluation, Evaluator, evaluation_settings
 from drl.policies.functions import ActionFunction
 from drl.policies.policy import Policy
-from drl.policies.sources import saved_source
+from drl.policies.sources import eval_env_source, saved_source, scored_source
 from drl.runtime import machine
 from drl.runtime.streams import forgiving_output
 from drl.storage.folder import FolderInUse, Run, RunFolder
@@ -47,6 +47,7 @@ def train(
     sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.
 
     `init_from` starts a new run from trained weights: a run's folder, a .safetensors file, a `Run` or a `Policy`.
+    `eval_env` is an id or a function for the environment that the run is scored in, if that is not `env`.
     `callback` is a function of a `drl.Event`, or a list of them. It is called every `log.every_steps`, and at the end.
     """
     callbacks = Callbacks(callback)
@@ -81,13 +82,14 @@ def resume(
     run: str | os.PathLike[str],
     env: EnvFunction | None = None,
     *,
+    eval_env: EnvFunction | None = None,
     callback: Callback | Sequence[Callback] | None = None,
     set: Iterable[str] | Mapping[str, Any] = (),
     imports: Collection[str] = (),
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Continues a run exactly. `steps` is its new total. `env` is needed if the run had a function there.
+    """Continues a run exactly. `steps` is its new total. `env` and `eval_env` are needed if they were functions.
 
     A run that a callback has stopped goes on to its budget. `callback` is as in `train`.
     """
@@ -104,8 +106,9 @@ def resume(
         if config.init_from != saved.init_from:
             raise UserError(f"{folder.path} has started already. To start from other weights, train a new run.")
         source = saved_source(saved, env, imports)
-        require_same_task(folder, saved, config, source)
-        experiment = Experiment(source, config)
+        evaluated = saved.model_copy(update={"eval": config.eval})
+        experiment = Experiment(source, config, eval_env_source(evaluated, eval_env, imports))
+        require_same_task(folder, saved, config, experiment)
         origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
         _tell(notes)
         return start_or_continue(config, source, folder, quiet, origin, experiment, callbacks=callbacks, past_stop=True)
@@ -134,7 +137,7 @@ def evaluate(
     Args:
         policy: A policy, a run, or the file of one. Or a function from one of the environment's own observations to
             an action, which plays one episode at a time. A parameter called `mask` gets the legal actions as flags.
-        env: An id or a function. The default is the one that the policy was trained on.
+        env: An id or a function. The default is the run's `eval_env`, or else the one that it was trained on.
         env_options: Keywords for the id's environment. They replace the run's, key by key.
         max_episode_steps: Each episode is cut there.
         seed: One seed gives the same episodes to every policy and function.
@@ -160,7 +163,7 @@ def evaluate(
     elif isinstance(policy, Policy | str | os.PathLike):
         player = policy if isinstance(policy, Policy) else load(policy, imports=imports)
         settings = evaluation_settings(player, episodes=episodes, epsilon=epsilon, sample=sample)
-        source = saved_source(player.config, env, imports, env_options, limit)
+        source = scored_source(player.config, env, imports, env_options, limit)
     else:
         raise UserError(
             f"evaluate takes a policy, a run, a file or a function of the observation, not {policy!r:.100}."

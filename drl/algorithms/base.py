@@ -150,6 +150,7 @@ class Algorithm(Config, ABC):
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         """Settings that are valid, but have no effect beside the others. A recipe may hold them, and a user may not."""
         yield self.goal.score == np.inf, "goal.every_steps", "without a goal.score"
+        yield not self.eval.episodes, "eval_env", "with eval.episodes=0"
 
     def host_bytes(self, source: EnvSource) -> int:
         """A generous estimate of the run's host memory, for a sweep to reserve. A user's environment is left out."""

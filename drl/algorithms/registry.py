@@ -16,7 +16,7 @@ from drl.algorithms.dqn import DQNAlgorithm
 from drl.algorithms.drq import DrQAlgorithm
 from drl.algorithms.pqn import PQNAlgorithm
 from drl.config.overrides import Settings, explain_value, key_of
-from drl.config.plugins import PART_NAME, locate
+from drl.config.plugins import OPTION_TABLES, PART_NAME, locate
 from drl.config.types import Piecewise, Ramp, Section
 from drl.core.errors import UserError
 from drl.envs import Spaces
@@ -84,15 +84,20 @@ def validate_saved(settings: Settings) -> Algorithm:
     return _validate_as(UnloadedAlgorithm, settings)
 
 
-def _validate_as(algorithm: type[Algorithm], settings: Settings) -> Algorithm:
+def _as_saved(name: str, options: object) -> object:
+    """As they will come back from a file, so that a run equals itself: a tuple returns as a list."""
     try:
-        # As they will come back from a file, so that a run equals itself: a tuple returns as a list.
-        options = json.loads(json.dumps(settings.get("env_options", {})))
-        tomli_w.dumps({"env_options": options})
+        tomli_w.dumps({name: (options := json.loads(json.dumps(options)))})
     except TypeError as error:
-        raise UserError(f"env_options must be numbers, text or lists: {error}. Use a function as env.") from None
+        env = name.removesuffix("_options")
+        raise UserError(f"{name} must be numbers, text or lists: {error}. Use a function as {env}.") from None
+    return options
+
+
+def _validate_as(algorithm: type[Algorithm], settings: Settings) -> Algorithm:
+    tables = {name: _as_saved(name, settings.get(name, {})) for name in OPTION_TABLES}
     try:
-        config = algorithm.model_validate(settings | {"env_options": options})
+        config = algorithm.model_validate(settings | tables)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing. The spelling is the cause, so it goes first.
         first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")

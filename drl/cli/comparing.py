@@ -7,7 +7,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 import drl
-from drl.cli.shared import Device, Gamma, Imports, InitFrom, Network, NumEnvs, Quiet, Recipe, Set, Steps, fail
+from drl.cli.shared import Device, EvalEnv, Gamma, Imports, InitFrom, Network, NumEnvs, Quiet, Recipe, Set, Steps, fail
 from drl.core.formatting import format_number
 
 
@@ -49,6 +49,7 @@ def sweep(
     num_envs: NumEnvs = None,
     network: Network = None,
     init_from: InitFrom = None,
+    eval_env: EvalEnv = None,
     device: Device = None,
     assignments: Set = None,
     imports: Imports = None,
@@ -60,7 +61,7 @@ def sweep(
         grid=grid or (), search=search or (), trials=trials, trials_at_once=trials_at_once,
         cores=cores, gpus=gpus, retries=retries, keep_replay=keep_replay,
         steps=steps, gamma=gamma, num_envs=num_envs, network=network, init_from=init_from, device=device,
-        set=assignments or (), imports=imports or (), quiet=quiet,
+        eval_env=eval_env, set=assignments or (), imports=imports or (), quiet=quiet,
     )  # fmt: skip
     if result.report:
         _print_report(result.report)
@@ -77,5 +78,6 @@ def _print_report(written: "drl.Report") -> None:
     for row in written.scores:
         if row["seeds"]:
             protocol = "" if row["protocol"] == "none" else f" ({row['protocol']} protocol)"
-            print(f"{row['env']}{protocol}, {row['agent']}: {format_number(row['score'])} (n={row['seeds']})")
+            score = "not evaluated" if row["score"] is None else format_number(row["score"])
+            print(f"{row['env']}{protocol}, {row['agent']}: {score} (n={row['seeds']})")
     print(f"The report is {written.page}")

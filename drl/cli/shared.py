@@ -10,6 +10,7 @@ Steps = Annotated[str | None, Option(metavar="N", help="The run's total: 1000000
 Gamma = Annotated[str | None, Option(metavar="G", help="The discount.")]
 NumEnvs = Annotated[str | None, Option(metavar="N", help="Environments played at once.")]
 Network = Annotated[str | None, Option(metavar="KIND", help="auto, tabular, linear, mlp, cnn or impala.")]
+EvalEnv = Annotated[str | None, Option(metavar="ID", help="Evaluate in this environment, not in --env.")]
 InitFrom = Annotated[str | None, Option(metavar="RUN|FILE", help="Start from these trained weights.")]
 Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|mps", help="auto takes a GPU where it is faster.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as dqn.n_step=3.")]
@@ -21,7 +22,7 @@ Saved = Annotated[str, Argument(metavar="RUN|FILE", help="A run's folder, or a .
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 Episodes = Annotated[str, Option(metavar="N", help="Whole episodes to play.")]
 EpisodeSeed = Annotated[str, Option(metavar="N", help="One seed gives the same episodes.")]
-Env = Annotated[str | None, Option(metavar="ID", help="Default: the one it was trained on.")]
+Env = Annotated[str | None, Option(metavar="ID", help="Default: the run's env, or for a score its eval_env.")]
 
 
 def fail(message: str, status: int) -> NoReturn:

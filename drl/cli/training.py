@@ -11,6 +11,7 @@ from typer import Argument, Option
 import drl
 from drl.cli.shared import (
     Device,
+    EvalEnv,
     Gamma,
     Imports,
     InitFrom,
@@ -35,6 +36,7 @@ def train(
     num_envs: NumEnvs = None,
     network: Network = None,
     init_from: InitFrom = None,
+    eval_env: EvalEnv = None,
     device: Device = None,
     out: Annotated[str | None, Option(metavar="RUN", help="Default: checkpoints/RECIPE-ENV-SEED.")] = None,
     assignments: Set = None,
@@ -44,7 +46,7 @@ def train(
 ) -> None:
     """Train a recipe, or continue it if its folder holds the same run."""
     flags: dict[str, Any] = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network}
-    flags |= {"device": device, "init_from": init_from}
+    flags |= {"device": device, "init_from": init_from, "eval_env": eval_env}
     changes = [*(assignments or ()), *(["log.updates=true"] if explain else ())]
     _print_run(drl.train(recipe, env, out=out, set=changes, imports=imports or (), quiet=quiet, **flags))
 
@@ -89,8 +91,8 @@ def list_recipes() -> None:
 def _print_run(run: "drl.Run") -> None:
     from drl.storage.folder import command_for
 
-    protocol = "" if run.config.protocol == "none" else f" ({run.config.protocol} protocol)"
-    score = "" if run.score is None else f" Score {format_number(run.score)} on {run.config.env}{protocol}."
+    protocol = "" if run.config.protocol == "none" or run.config.eval_env else f" ({run.config.protocol} protocol)"
+    score = "" if run.score is None else f" Score {format_number(run.score)} on {run.config.scored_env}{protocol}."
     print(f"{run.steps:,} steps in {run.seconds:,.1f} s.{score}")
     print(f"The policy, settings and logs are in {run.path}. Next:")
     print(f"  {command_for('eval', run.path, run.config)}")

@@ -11,6 +11,7 @@ from drl.core.errors import UserError
 from drl.envs.names import import_user_module, not_permitted, was_requested
 
 PART_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+OPTION_TABLES = ("env_options", "eval_env_options")  # these hold keywords for an environment, and not settings
 _TOP_LEVEL_KEYS = ("algorithm", "network")
 _SECTION_KEY = "loss"
 
@@ -55,7 +56,9 @@ def part_names(settings: dict[str, Any]) -> list[str]:
 
 def _places(settings: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     """Each key that may hold a part, with the table that it is in."""
-    sections = [section for name, section in settings.items() if isinstance(section, dict) and name != "env_options"]
+    sections = [
+        section for name, section in settings.items() if isinstance(section, dict) and name not in OPTION_TABLES
+    ]
     return [*((settings, key) for key in _TOP_LEVEL_KEYS), *((section, _SECTION_KEY) for section in sections)]
 
 

@@ -9,6 +9,7 @@ import tomli_w
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from drl.config import sections
+from drl.config.plugins import OPTION_TABLES
 from drl.config.types import (
     Count,
     Piecewise,
@@ -48,12 +49,19 @@ class Config(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     sized_for: Literal["cpu", "cuda"]
     env_options: dict[str, Any] = {}
+    eval_env: str = ""  # none: evaluations are in `env`
+    eval_env_options: dict[str, Any] = {}
     features: sections.Features
     eval: sections.Eval
     goal: sections.Goal = sections.Goal()
     checkpoint: sections.Checkpoint
     log: sections.Log = sections.Log()
     machine: sections.Machine = sections.Machine()
+
+    @property
+    def scored_env(self) -> str:
+        """The environment that the run's scores are of."""
+        return self.eval_env or self.env
 
     def schedule(self, setting: ScheduleSetting) -> Schedule:
         """A setting that is a number or a schedule, as a function of the environment steps so far."""
@@ -62,7 +70,7 @@ class Config(Section):
     @property
     def depends_on_horizon(self) -> bool:
         """Whether any setting is a share of `horizon_steps`."""
-        values = dotted(self.model_dump(exclude={"env_options", *FREE_TO_CHANGE})).values()
+        values = dotted(self.model_dump(exclude={*OPTION_TABLES, *FREE_TO_CHANGE})).values()
         return any(isinstance(value, str) and re.fullmatch(r"[\d.]+%", value) for value in values)
 
     def schedule_ends(self) -> dict[str, int]:
@@ -90,6 +98,10 @@ class Config(Section):
         changed = [key for key in keys if ours.get(key) != theirs.get(key) and (among is None or key in among)]
         if "env_options.layout" in changed:
             return ["maze is laid out differently"]
+        if "eval_env" in changed:
+            return [f"eval_env is {self.eval_env or 'none'}, not {other.eval_env or 'none'}"]
+        if "eval_env_options.layout" in changed:
+            return ["eval_env is laid out differently"]
         return [f"{key} is {ours.get(key)}, not {theirs.get(key)}" for key in changed]
 
 

@@ -138,8 +138,10 @@ def _continuation(request: Request, folder: RunFolder) -> Placement:
         config = request.resolve(sized_like=saved)
     else:
         config = _with_saved_settings(request, saved, [key for key in earlier.given if key not in given])
-    if "env" in earlier.checksums and without_checksum(config.env) == without_checksum(saved.env):
-        config = config.model_copy(update={"env": saved.env})  # the recorded checksums say more
+    for key in ("env", "eval_env"):
+        name, saved_name = getattr(config, key), getattr(saved, key)
+        if key in earlier.checksums and without_checksum(name) == without_checksum(saved_name):
+            config = config.model_copy(update={key: saved_name})  # the recorded checksums say more
     if "horizon_steps" not in given:
         config = config.model_copy(update={"horizon_steps": saved.horizon_steps})
     if differences := saved.differences(config):
@@ -230,7 +232,7 @@ def _inferred_origin(request: Request, saved: Algorithm, given: Collection[str])
 def _recipe_notes(request: Request, folder: RunFolder, saved: Algorithm) -> list[str]:
     with suppress(UserError):
         today = request.resolve(sized_like=saved)
-        keys = {*dotted(saved.model_dump()), *dotted(today.model_dump())} - {*_BUDGET_KEYS, "env"}
+        keys = {*dotted(saved.model_dump()), *dotted(today.model_dump())} - {*_BUDGET_KEYS, "env", "eval_env"}
         if differences := saved.differences(today, keys):
             return [
                 f"The recipe has changed, and {folder.path} keeps its own settings: "

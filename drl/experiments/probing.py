@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from drl.algorithms import Algorithm
 from drl.config.plugins import locate, part_names
+from drl.core.errors import UserError
 from drl.core.records import TimeStep
 from drl.envs import EnvSource, Spaces
 from drl.envs.gym import Env, GymVector
@@ -44,20 +46,22 @@ class Evidence(NamedTuple):
 class Experiment:
     """The user's side of a run, as it is now. One environment is open at a time."""
 
-    def __init__(self, source: EnvSource, config: Algorithm) -> None:
-        self._source = source
+    def __init__(self, source: EnvSource, config: Algorithm, eval_source: EnvSource | None = None) -> None:
+        if eval_source and not source.spaces.matches(eval_source.spaces):
+            raise UserError(
+                f"eval_env must have the spaces of env. {source.name} has {source.spaces}, "
+                f"and {eval_source.name} has {eval_source.spaces}."
+            )
+        self.source, self.eval_source = source, eval_source
         self._roots: dict[str, Any] = {name: locate(name) for name in part_names(config.model_dump())}
-        modules = filter(None, map(module_of, [source.name, *self._roots]))
+        modules = filter(None, map(module_of, [source.name, config.eval_env, *self._roots]))
         self._packages = {module.partition(".")[0] for module in modules}
-        spec = None if source.has_emulators else gym.registry.get(source.name.rpartition(":")[2])
-        if spec is not None:
+        if (spec := _spec(source)) is not None:
             self._roots["the registered options"] = spec.kwargs
         if config.policy_to_follow:
             with suppress(ValueError):  # a run that has started holds its own copy
                 self._roots["classic.policy"] = Policy.load(config.policy_to_follow).network
-        makers = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)] if spec else []
-        named = source.name.startswith(FUNCTION_PREFIX) or module_of(source.name) is not None
-        self._has_own_env = named or any(map(_is_users_maker, makers))
+        self._has_own_env = _is_users_env(source)
         self.has_users_code = self._has_own_env or bool(part_names(config.model_dump()))
         self._tries: list[Evidence] = []
         self._seconds = 0.0
@@ -90,11 +94,17 @@ class Experiment:
 
     def _try(self) -> None:
         began, found, probe = time.monotonic(), None, []
+        if (eval_source := self.eval_source) and _is_users_env(eval_source):
+            with suppress(Exception), seeded_globals(np.random.default_rng(0)), closing(eval_source.single()) as env:
+                roots = _layers(env)
+                self._roots["eval_env"] = roots.pop("env")
+                self._roots |= {f"{name} of eval_env": root for name, root in roots.items()}
+                env.reset(seed=0)
         if self._has_own_env:
             # Training reports an environment's errors, once it can say where they arose.
-            with suppress(Exception), seeded_globals(np.random.default_rng(0)), closing(self._source.single()) as env:
+            with suppress(Exception), seeded_globals(np.random.default_rng(0)), closing(self.source.single()) as env:
                 self._roots |= _layers(env)
-                for step in islice(_random_play(env, self._source.spaces), _PROBE_STEPS):
+                for step in islice(_random_play(env, self.source.spaces), _PROBE_STEPS):
                     if found is None:  # after a seeded reset, which may load data and sets what was random
                         found, deadline = self.checksums(), time.monotonic() + _PROBE_SECONDS
                     probe.append(_in_brief(step))
@@ -102,6 +112,17 @@ class Experiment:
                         break
         self._tries.append(Evidence(self.checksums() if found is None else found, probe))
         self._seconds += time.monotonic() - began
+
+
+def _spec(source: EnvSource) -> EnvSpec | None:
+    return None if source.has_emulators else gym.registry.get(source.name.rpartition(":")[2])
+
+
+def _is_users_env(source: EnvSource) -> bool:
+    spec = _spec(source)
+    makers = [spec.entry_point, *(wrapper.entry_point for wrapper in spec.additional_wrappers)] if spec else []
+    named = source.name.startswith(FUNCTION_PREFIX) or module_of(source.name) is not None
+    return named or any(map(_is_users_maker, makers))
 
 
 def _is_users_maker(maker: Any) -> bool:

@@ -15,12 +15,14 @@ from drl.config.schema import dotted
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvSource, find_env
-from drl.envs.names import import_requested, require_permission
+from drl.envs.names import import_requested, module_of, require_permission
+from drl.envs.substitutes import find_substitute
 from drl.experiments.fine_tuning import name_of_start, read_start
 from drl.experiments.idle_settings import idle_settings
 from drl.experiments.probing import Experiment
 from drl.experiments.recipe_chain import Recipe, read_recipe, with_defaults
 from drl.policies.evaluation import require_playable
+from drl.policies.sources import eval_env_source
 
 RecipeName: TypeAlias = str | os.PathLike[str] | type[Algorithm]
 
@@ -48,6 +50,10 @@ class Request:
                 f"{recipe} holds settings that were resolved for {written.get('env')}, such as its step limit. "
                 f"For {self.source.name}, start from the recipe {written.get('recipe', 'dqn')}."
             )
+        if "eval_env" not in typed:
+            require_permission(early.get("eval_env"), imports)
+        self._eval_facts = _eval_env_facts(early, self.source)
+        self.eval_function = early["eval_env"] if callable(early.get("eval_env")) else None
         self.out = early.get("out")
         if not isinstance(self.out, str | os.PathLike | None):
             raise UserError(f"out must be a path, not {self.out!r}.")
@@ -101,7 +107,9 @@ class Request:
     def experiment(self, config: Algorithm) -> Experiment:
         """Made once, for all seeds."""
         if not self._experiments:
-            self._experiments.append(Experiment(self.source, config))
+            permitted = list(filter(None, [module_of(config.eval_env)]))  # typed, or else checked already
+            eval_source = eval_env_source(config, self.eval_function, permitted)
+            self._experiments.append(Experiment(self.source, config, eval_source))
         return self._experiments[0]
 
     def resolve(
@@ -168,6 +176,7 @@ class Request:
             "protocol": protocol,
             "max_episode_steps": source.max_episode_steps,
             "sized_for": sized_for,
+            **self._eval_facts,
         }
         if self.start:
             facts |= {"init_from": self._init_from, "init_checksum": self.start.checksum}
@@ -191,7 +200,9 @@ def _flattened(files: Sequence[Settings], sized_for: Any, changes: Sequence[Sett
 
 def _kept_settings(config: Algorithm) -> Settings:
     """The environment's options come from the request, and the device and cores from this machine."""
-    return config.model_dump(exclude={"env_options": True, "device": True, "machine": {"threads"}})
+    return config.model_dump(
+        exclude={"env_options": True, "eval_env_options": True, "device": True, "machine": {"threads"}}
+    )
 
 
 def _find_source(env: Any, settings: Settings) -> EnvSource:
@@ -199,6 +210,21 @@ def _find_source(env: Any, settings: Settings) -> EnvSource:
     if not isinstance(options, dict):
         raise UserError("env_options is a section, so write env_options.KEY=VALUE.")
     return find_env(env, options, None if limit is None else read_count("max_episode_steps", limit))
+
+
+def _eval_env_facts(settings: Settings, source: EnvSource) -> Settings:
+    """Its name and all of its options, a maze's layout among them, so that the run never needs the file again."""
+    env, options = settings.get("eval_env", ""), settings.get("eval_env_options", {})
+    if not isinstance(options, dict):
+        raise UserError("eval_env_options is a section, so write eval_env_options.KEY=VALUE.")
+    if env == "" and not options:
+        return {"eval_env": ""}
+    try:
+        env = settings["env"] if env == "" else env
+        found = find_substitute(env, source.name, source.options, source.max_episode_steps, options)
+    except UserError as error:
+        raise UserError(f"eval_env: {error}") from error
+    return {"eval_env": found.name, "eval_env_options": found.options}
 
 
 def _device_table(file: Settings, sized_for: Any) -> Settings:

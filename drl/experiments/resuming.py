@@ -16,10 +16,14 @@ from drl.storage.trees import read_tree
 _NEW_RUN = "To change that, train a new run."
 
 
-def require_same_task(folder: RunFolder, saved: Algorithm, config: Algorithm, source: EnvSource) -> None:
+def require_same_task(folder: RunFolder, saved: Algorithm, config: Algorithm, experiment: Experiment) -> None:
     """Or the run's files would name one environment, and its score would come from another."""
-    names = [without_checksum(name).rpartition(":")[2] for name in (saved.env, source.name)]
-    differences = [f"env is {saved.env}, not {source.name}"] if names[0] != names[1] else saved.differences(config)
+    sources = ("env", saved.env, experiment.source), ("eval_env", saved.eval_env, experiment.eval_source)
+    differences = [
+        f"{key} is {name or 'none'}, not {source.name}"
+        for key, name, source in sources
+        if source and len({without_checksum(each).rpartition(":")[2] for each in (name, source.name)}) > 1
+    ] or saved.differences(config)
     if differences:
         raise UserError(f"{folder.path} holds a different run: its {'; '.join(differences[:3])}. {_NEW_RUN}")
 

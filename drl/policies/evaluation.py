@@ -62,8 +62,12 @@ def evaluation_settings(policy: Policy | None, **changes: Any) -> Eval:
     if policy is None:
         if given.get("sample"):
             raise UserError("sample is for policy gradients. A function draws its own actions.")
-        return read_section(Eval, "eval", {"every_steps": 0, **given})
-    return validate(merge(policy.config.model_dump(), {"eval": given})).eval
+        settings = read_section(Eval, "eval", {"every_steps": 0, **given})
+    else:
+        settings = validate(merge(policy.config.model_dump(), {"eval": given})).eval
+    if not settings.episodes:
+        raise UserError("episodes cannot be 0: it should be at least 1.")
+    return settings
 
 
 def require_playable(epsilon: float, spaces: Spaces) -> None:

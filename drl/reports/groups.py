@@ -20,7 +20,7 @@ from drl.reports.histories import History
 
 T = TypeVar("T")
 
-_TASK = ("env", "protocol", "max_episode_steps", "env_options")
+_TASK = ("env", "protocol", "max_episode_steps", "env_options", "eval_env", "eval_env_options")
 # A run that continues may change these, but they bear on its final score or say what to call it.
 _ALSO_TELL_APART = (
     "recipe",
@@ -49,14 +49,15 @@ class Group:
 
     @property
     def scores(self) -> Array:
-        """Of the finished runs, by seed."""
-        return np.array([run.result.score for run in self.runs if run.result], float)
+        """Of the finished runs that were evaluated, by seed."""
+        scores = (run.result and run.result.score for run in self.runs)
+        return np.array([score for score in scores if score is not None], float)
 
     @property
     def normalised_scores(self) -> Array | None:
-        if self.config.protocol == "none" or human_normalised(self.config.env, 0) is None:
+        if self.config.protocol == "none" or human_normalised(self.config.scored_env, 0) is None:
             return None
-        return np.array([human_normalised(self.config.env, score) for score in self.scores], float)
+        return np.array([human_normalised(self.config.scored_env, score) for score in self.scores], float)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,11 @@ def atari_suites(groups: Iterable[Group]) -> list[Suite]:
     finished = [(run, scores) for run, scores in scored if len(scores)]
 
     def rules(run: History) -> Settings:
-        return _task_settings(run.config) | {"env": None}
+        return (
+            _task_settings(run.config)
+            | {"env": None}
+            | ({"eval_env": ""} if run.config.eval_env == run.config.env else {})
+        )
 
     suites = []
     protocols = _collect(finished, lambda game: rules(game[0]))
@@ -159,7 +164,7 @@ def _names(everyone: Sequence[Settings], name_key: str) -> list[str]:
 
     def name(own: Settings) -> str:
         namesakes = [other for other in everyone if other[name_key] == own[name_key]]
-        telling = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
+        telling = [key for key in own if key == "eval_env" or any(other.get(key) != own[key] for other in namesakes)]
         telling = [key for key in telling if own[key] != ""]  # a run that has no init_from says nothing of it
         return " ".join([own[name_key], *(f"{key}={_shortened(str(own[key]))}" for key in telling)])
 

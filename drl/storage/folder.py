@@ -46,7 +46,7 @@ class Run:
         steps: Of the environments.
         updates: Gradient steps, or a classic agent's updates.
         seconds: Of training, evaluating and saving, over all its starts.
-        score: The mean of its last evaluation, or None with `eval.episodes = 0`.
+        score: The mean of its last evaluation, in `eval_env` if it has one, or None with `eval.episodes = 0`.
     """
 
     path: Path
@@ -118,7 +118,7 @@ def output_path(given: str | os.PathLike[str]) -> Path:
 
 def own_modules(config: Algorithm) -> list[str]:
     """The user's, which the run's environment, network and loss come from."""
-    names = [config.env, *named_parts(config.model_dump())]
+    names = [config.env, config.eval_env, *named_parts(config.model_dump())]
     return list(dict.fromkeys(filter(None, map(module_of, names))))
 
 
@@ -126,7 +126,8 @@ def command_for(command: str, path: Path, config: Algorithm, *options: str) -> s
     """What to type to use a run: a command, quoted for a shell, or a call."""
     modules = own_modules(config)
     if not spells_flags():
-        env = ["env=..."] if config.env.startswith(FUNCTION_PREFIX) else []
+        names = {"env": config.env, "eval_env": config.eval_env} if command == "resume" else {"env": config.scored_env}
+        env = [f"{key}=..." for key, name in names.items() if name.startswith(FUNCTION_PREFIX)]
         imports = [option("imports", modules)] if modules else []
         return f"drl.{command}({', '.join([repr(str(path)), *env, *imports, *options])})"
     folder = f"./{path}" if str(path).startswith("-") else str(path)
@@ -239,7 +240,9 @@ class RunFolder:
     def complete(self, config: Algorithm) -> Run | None:
         """The result, if the run is finished, has its policy, and was scored as `config` asks."""
         run = self.finished(config)
-        return run if run and self.policy.exists() and self.read_config().eval.scores_like(config.eval) else None
+        if run is None or not self.policy.exists():
+            return None
+        return run if not config.eval.episodes or self.read_config().eval.scores_like(config.eval) else None
 
     def drop_replay(self) -> None:
         """The rest of the state is no use without it. A run that has no replay keeps its state."""

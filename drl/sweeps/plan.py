@@ -34,6 +34,7 @@ class Job:
     path: Path
     config: Algorithm
     env_function: EnvFunction | None
+    eval_env_function: EnvFunction | None
     modules: Collection[str]  # the user's, which the node must import
     parts: dict[str, Callable[..., Any]]  # the user's networks and losses that were passed as objects
     memory_bytes: int  # of the host's, to reserve for it; 0 if it has finished
@@ -99,7 +100,9 @@ class Plan:
                     0 if found.folder.complete(config) else config.host_bytes(configure_source(request.source, config))
                 )
             path, parts = found.folder.path, dict(given_parts)
-            yield Job(path, config, function, modules, parts, memory, found.origin, idle, request.start)
+            yield Job(
+                path, config, function, request.eval_function, modules, parts, memory, found.origin, idle, request.start
+            )
 
     def _placed(self, request: Request, config: Algorithm) -> Algorithm:
         """`auto` is settled here, or a run would take a GPU that Ray has not given it."""

@@ -16,7 +16,7 @@ from drl.core.errors import NumericalError, UserError
 from drl.core.formatting import format_number
 from drl.core.spelling import spelling, spells_flags
 from drl.experiments.probing import Experiment
-from drl.policies.sources import saved_source
+from drl.policies.sources import eval_env_source, saved_source
 from drl.storage.folder import Run, RunFolder
 from drl.sweeps import cluster
 from drl.sweeps.plan import Job
@@ -39,7 +39,9 @@ def _train(job: Job, home: Any, home_node: str, keep_replay: bool, flags: bool) 
         ):
             if folder.complete(job.config) is None:
                 source = saved_source(job.config, job.env_function, job.modules)
-                (experiment := Experiment(source, job.config)).evidence()  # to see what training then changes
+                eval_source = eval_env_source(job.config, job.eval_env_function, job.modules)
+                experiment = Experiment(source, job.config, eval_source)
+                experiment.evidence()  # to see what training then changes
                 start_or_continue(job.config, source, folder, True, job.origin, experiment, start=job.start)
             if not keep_replay:
                 folder.drop_replay()

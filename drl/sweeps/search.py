@@ -21,7 +21,9 @@ _SIGNIFICANT_DIGITS = 3
 
 
 def require_one_scale(jobs: Sequence[Job]) -> None:
-    envs = {job.config.env for job in jobs}
+    if not all(job.config.eval.episodes for job in jobs):
+        raise UserError("A search compares the scores of evaluations, so eval.episodes cannot be 0.")
+    envs = {job.config.scored_env for job in jobs}
     if len(envs) > 1 and (
         len({job.config.protocol for job in jobs}) > 1 or any(human_normalised(env, 0) is None for env in envs)
     ):
@@ -81,6 +83,7 @@ def _suggest(trial: optuna.Trial, key: str, values: list[Any] | Range) -> Any:
 
 def _objective(runs: Sequence[Run]) -> float:
     """The mean final score, or over several games the interquartile mean of human-normalised ones."""
-    if len({run.config.env for run in runs}) == 1:
+    if len({run.config.scored_env for run in runs}) == 1:
         return float(np.array([run.score for run in runs]).mean())
-    return float(interquartile_mean(np.array([[human_normalised(run.config.env, run.score or 0) for run in runs]])))
+    scores = [human_normalised(run.config.scored_env, run.score or 0) for run in runs]
+    return float(interquartile_mean(np.array([scores])))

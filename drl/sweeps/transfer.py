@@ -31,6 +31,7 @@ class Home:
         state = RunFolder(run).state
         state.mkdir(parents=True, exist_ok=True)
         for name, contents in files.items():
+            (run / name).parent.mkdir(exist_ok=True)  # for kept policies
             write_atomically(run / name, contents)
         sync_folder(state)
 

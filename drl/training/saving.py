@@ -90,6 +90,7 @@ class Saver:
         record.steps, record.updates = self._loop.steps, self._loop.updates
         record.seconds = time.perf_counter() - self._began
         facts = {"env": config.env, "protocol": self.source.protocol, "seed": config.seed}
+        facts |= {"eval_env": config.eval_env} if config.eval_env else {}
         scores = {"best_score": self._best_score, "training_score": self.monitor.recent_score}
         window = {"training_episodes": self.monitor.recent_episodes}
         self.folder.write_summary(record.summary() | scores | window | facts | self._machine)

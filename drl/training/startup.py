@@ -54,7 +54,9 @@ def start_or_continue(
     callbacks: Callbacks | None = None,
     past_stop: bool = False,
 ) -> Run:
-    """`origin` is recorded in the folder. With `is_new`, no run that has a policy may be there.
+    """`origin` is recorded in the folder, and `experiment` has the `eval_env`.
+
+    With `is_new`, no run that has a policy may be there.
 
     `start` is what `init_from` names, if that has been read already. A run that callbacks have stopped is finished
     if they are these `callbacks`, unless it is to go on `past_stop`.
@@ -89,13 +91,15 @@ def start_or_continue(
 
         forget_counters = partial(_forget_counters, folder, experiment, experiment.checksums() if experiment else {})
         source = configure_source(source, config, Spaces.from_json(saved["spaces"]) if saved else None)
+        eval_source = (experiment and experiment.eval_source) or source
         if not saved:
             # Its trial must use up none of the draws that build the environments, since a resume skips it.
             with seeded_globals(generator(config.seed, Stream.INITIALISATION, 2)):
-                source.require_trainable()
+                for each in dict.fromkeys([source, eval_source]):
+                    each.require_trainable()
         if config.eval.clip_steps:
             require_extra("video", "imageio_ffmpeg")
-            source.rendering()  # refuses one that cannot render
+            eval_source.rendering()  # refuses one that cannot render
         best_value = plan_maze(config, source)
         followed = _policy_to_follow(config, source, saved)
         start = start_of_run(config, folder, start) if config.init_from and not saved else None
@@ -132,9 +136,11 @@ def start_or_continue(
         monitor = Monitor(config, log, display, loop.steps, saved and saved["monitor"])
         stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
         saver = Saver(config, source, folder, trainer, record, checkpoints, log, monitor, followed, forget_counters)
-        scorer = stack.enter_context(closing(Scorer(source, cores, saver, display)))
+        scorer = stack.enter_context(closing(Scorer(eval_source, cores, saver, display)))
         Training(saver, scorer, display, callbacks).run()
-        if not quiet and (verdict := config.verdict(trainer.network(), source, record.score)):
+        if not quiet and (
+            verdict := config.verdict(trainer.network(), source, None if config.eval_env else record.score)
+        ):
             display.say(verdict)
     return folder.result(config, record)
 
