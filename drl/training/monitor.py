@@ -115,9 +115,7 @@ class Monitor:
         return metrics, episodes
 
     def write(self, event: Event) -> None:
-        """Episodes and evaluations have had their points already, at their own steps."""
-        unwritten = {tag: value for tag, value in event.metrics.items() if tag.startswith(("train/", "speed/"))}
-        self._write_point(event.steps, unwritten)
+        self._write_point(event.steps, event.metrics)
 
     def show(self, steps: int) -> None:
         self._display.show(steps, self._config.steps, self.recent_score, _speed(self._points[0], steps))
@@ -136,7 +134,8 @@ class Monitor:
         self._silent_since = time.monotonic()
 
     def _write_point(self, steps: int, metrics: dict[str, float]) -> None:
-        self._log.scalars(steps, metrics)
+        for group in ("speed/", "train/"):  # episodes and evaluations have had their points, at their own steps
+            self._log.scalars(steps, {tag: value for tag, value in metrics.items() if tag.startswith(group)})
         self._log.flush()
         self._points.append((steps, time.monotonic()))
 
