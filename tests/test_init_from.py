@@ -49,9 +49,9 @@ def paying(factor):
     return lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: factor * reward)
 
 
-@pytest.mark.parametrize("recipe", ["dqn", "c51", "iqn", "rainbow"])
-def test_values_outlive_the_new_runs_first_rewards_in_both_networks(recipe):
-    first = train(paying(7.0), recipe, steps=200)
+@pytest.mark.parametrize("head", ["scalar", "histogram", "categorical", "implicit"])
+def test_values_outlive_the_new_runs_first_rewards_in_both_networks(head):
+    first = train(paying(7.0), set={"dqn.head": head, "dqn.noisy": head == "categorical"}, steps=200)
     before = q_values(first)
     tuned = tune(first, "dqn", paying(7.0), set=STILL | {"dqn.warmup_steps": 40}, steps=64)
     assert tuned.updates and (tuned.config.model.hidden, tuned.config.dqn.head) == ([16], first.config.dqn.head)
@@ -136,10 +136,13 @@ def test_linear_weights_come_with_their_bias():
 def test_another_games_head_is_left_out_though_it_has_the_same_shape():
     config, fit = planned(PRETRAINED / "pong.safetensors", "dqn-fast", "ALE/Pong-v5")
     assert fit.same_task and fit.keeps_policy and not fit.left_out and not config.dqn.egocentric
-    config, fit = planned(PRETRAINED / "space_invaders.safetensors", "dqn", "ALE/Pong-v5")
+    invaders = Request("dqn-fast", [{"env": "ALE/SpaceInvaders-v5", "device": "cpu"}], ())
+    config, spaces = invaders.resolve(), invaders.source.spaces
+    config, fit = planned(drl.Policy(config.blank_network(spaces), spaces, config, 0), "dqn", "ALE/Pong-v5")
     focus = "encoder.inputs.focus"
     assert set(fit.fresh) == {"head", f"{focus}.guess_weight", f"{focus}.guess_bias"}
-    assert "unit" not in fit.weights and config.dqn.random_warmup and config.model.channels == [16, 32, 64]
+    assert not fit.weights.keys() & {"unit", "returns.edges", "returns.support"}
+    assert config.dqn.random_warmup and config.dqn.egocentric
 
 
 def test_it_says_what_it_left_out_and_the_users_settings_win(capsys):

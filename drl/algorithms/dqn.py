@@ -177,14 +177,17 @@ class DQNAlgorithm(ReplayAlgorithm):
         if not recipe.get("dqn.noisy"):
             inherited |= start.settings_under("dqn.noisy")
         named = recipe.get("dqn.head", "scalar")
+        task = {"env": source.name, "protocol": source.protocol or "none", "env_options": source.options}
+        if named == "histogram" and start.has_actions_of(task, source.spaces):
+            named = "scalar"  # it only learns faster, which is not worth the loss of a trained head
         if start.q_head is None or start.q_head != given.get("dqn.head", start.q_head if named == "scalar" else named):
             return inherited
         inherited |= {"model.dueling": False} | start.settings_under(
             "model.dueling", "dqn.head", "dqn.atoms", "dqn.value_range", "dqn.quantiles"
         )
-        if start.q_head == "categorical":  # whether the atoms move is part of what they stand for
-            inherited |= start.settings_under("dqn.normalise_rewards") | {"dqn.advantage_weight": 0.0}
-        return inherited
+        if start.q_head in ("categorical", "histogram"):  # their unit is part of what the atoms stand for
+            inherited |= start.settings_under("dqn.normalise_rewards")
+        return inherited | ({"dqn.advantage_weight": 0.0} if start.q_head == "categorical" else {})
 
     def settings_for_loaded_policy(self, same_task: bool) -> Settings:
         return super().settings_for_loaded_policy(same_task) | {"dqn.random_warmup": False}

@@ -16,7 +16,7 @@ from drl.core.records import State
 from drl.envs import Spaces
 
 _VALUE_LAYERS = ("head.", "critic.")
-_REWARD_STATISTICS = ("unit", "reward_sums.", "returns.support")
+_REWARD_STATISTICS = ("unit", "reward_sums.", "returns.support", "returns.edges")
 _FIRST_LAYERS = ("encoder.layers.0", "critic_encoder.layers.0")
 _FROZEN_COUNT = 1e12  # a normaliser that has seen so many numbers no longer moves
 
@@ -103,7 +103,8 @@ def fit_weights(
 def head_of(settings: Settings) -> tuple[Any, ...]:
     """What gives a Q-network's last layer its meaning. Two heads that differ here may still have one shape."""
     dqn = settings.get("dqn", {})
-    atoms = (dqn["value_range"], dqn["normalise_rewards"]) if dqn.get("head") == "categorical" else ()
+    has_bins = dqn.get("head") in ("categorical", "histogram")
+    atoms = (dqn["value_range"], dqn["normalise_rewards"]) if has_bins else ()
     return dqn.get("head", "scalar"), settings.get("model", {}).get("dueling", False), *atoms
 
 

@@ -183,12 +183,11 @@ class _Player:
     def _legal_actions(self, mask: Any) -> tuple[int, ...]:
         if mask is None:
             return self._every_action
-        key = np.asarray(mask).tobytes()
-        if key not in self._known_masks:
+        if (legal := self._known_masks.get(key := np.asarray(mask).tobytes())) is None:
             if len(self._known_masks) >= _MOST_KNOWN_MASKS:
                 self._known_masks.clear()
-            self._known_masks[key] = tuple(self._spaces.read_mask(mask).nonzero()[0].tolist())
-        return self._known_masks[key]
+            legal = self._known_masks[key] = tuple(self._spaces.read_mask(mask).nonzero()[0].tolist())
+        return legal
 
     def _checksum(self) -> int:
         return 0 if self._observation is None else zlib.crc32(self._spaces.encode(self._observation).tobytes())

@@ -51,8 +51,8 @@ def read_step(
     if type(reward) is not float or not math.isfinite(reward):  # the usual case needs no call
         reward = finite_reward(reward)
     mask = info.get(MASK_KEY)
-    if mask is not None and (terminated or truncated) and not np.any(mask):  # a final state may have no legal action
-        mask = None
+    if (terminated or truncated) and mask is not None and not np.count_nonzero(mask):
+        mask = None  # a final state may have no legal action
     return observation, reward, terminated, truncated, mask, info
 
 
