@@ -185,6 +185,9 @@ def test_the_weights_say_which_run_it_is_and_it_resumes_without_them():
     with pytest.raises(drl.UserError, match=r"init_from is a\.safetensors, not none"):
         tune(None, out=part.path, **options)
 
+    with pytest.raises(drl.UserError, match="no longer holds the weights"):
+        drl.train(part.path / "config.toml", options["env"], out="again")
+
     assert_same_state(drl.resume(part, options["env"], steps=240, quiet=True), whole)
 
     for name in ("policy.safetensors", "best.safetensors", "summary.json", "state/state.safetensors"):

@@ -14,8 +14,6 @@ from drl.policies.policy import Policy
 from drl.storage.folder import RunFolder
 from drl.storage.trees import read_tree
 
-INITIAL = "initial.safetensors"
-
 
 def name_of_start(given: Any) -> str:
     if not isinstance(given, Policy | str | os.PathLike):
@@ -43,7 +41,7 @@ def read_start(given: Policy | str | os.PathLike[str]) -> StartingPoint:
 
 def start_of_run(config: Algorithm, folder: RunFolder, requested: StartingPoint | None) -> StartingPoint:
     """A run keeps its own copy, since it may have to begin again after the file has gone."""
-    start = requested or read_start(own if (own := folder.path / INITIAL).exists() else config.init_from)
+    start = requested or read_start(folder.initial if folder.initial.exists() else config.init_from)
     if start.checksum != config.init_checksum:
         raise UserError(f"{start.name} no longer holds the weights that {folder.path} was to start from.")
     return start

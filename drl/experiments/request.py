@@ -62,6 +62,12 @@ class Request:
         self.start: StartingPoint | None = None
         with suppress(UserError):  # a run that has started no longer needs the file
             self.start = read_start(early["init_from"]) if self._init_from else None
+        recorded = "init_from" not in typed and written.get("init_checksum")
+        if recorded and self.start and self.start.checksum != recorded:
+            raise UserError(
+                f"{self._init_from} no longer holds the weights that {recipe} records. To repeat that run, give its "
+                f"initial.safetensors as {option('init_from')}."
+            )
         self.recipe = self._read_recipe()
         self._experiments: list[Experiment] = []
 

@@ -142,6 +142,7 @@ class RunFolder:
         self.request = self.path / "request.json"
         self.policy = self.path / "policy.safetensors"
         self.best = self.path / "best.safetensors"
+        self.initial = self.path / "initial.safetensors"  # a copy of what `init_from` named
         self.summary = self.path / "summary.json"
         self.state = self.path / "state"
         self._lock = self.state / "lock"

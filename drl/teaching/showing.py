@@ -19,6 +19,7 @@ from drl.core.spelling import option
 from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.envs.names import import_requested
+from drl.experiments.fine_tuning import start_of_run
 from drl.policies.batches import one_hot
 from drl.policies.policy import Policy
 from drl.policies.sources import saved_source
@@ -108,6 +109,8 @@ def _show_bicycle(folder: RunFolder, policy: Policy, source: EnvSource, plot: st
     tracked = copy.copy(source)
     tracked.single = lambda: _Tracked(source.single(), tracks)  # type: ignore[method-assign]
     config = policy.config.model_copy(update={"log": policy.config.log.model_copy(update={"updates": False})})
+    if config.init_from:
+        config = config.starting_with(config.fit(start_of_run(config, folder, None), source.spaces))
     wanted = min(_TRACKED_TRIALS, len(trials))
     resources = Resources(tracked, follow=policy.followed.act if policy.followed else None)
     with closing(config.build_trainer(resources).loop) as loop:

@@ -17,7 +17,7 @@ from drl.core.records import State
 from drl.core.seeds import Stream, generator
 from drl.core.spelling import assignment, option
 from drl.envs import EnvSource, Spaces
-from drl.experiments.fine_tuning import INITIAL, start_of_run
+from drl.experiments.fine_tuning import start_of_run
 from drl.experiments.origin import Origin
 from drl.experiments.probing import Experiment
 from drl.loops import Loop
@@ -131,7 +131,7 @@ def start_or_continue(
             origin.write(folder.request)
         folder.write_config(config)
         if start:
-            write_tree(folder.path / INITIAL, "policy", start.tree)
+            write_tree(folder.initial, "policy", start.tree)
         log = stack.enter_context(closing(EventLog(folder.path, loop.steps, saved and saved["events"])))
         monitor = Monitor(config, log, display, loop.steps, saved and saved["monitor"])
         stack.enter_context(machine.torch_settings(trainer.torch_threads, tf32=config.machine.precision != "float32"))
