@@ -97,7 +97,7 @@ class ActorCritic(RolloutAgent):
         policy_losses = self._loss(log_prob, columns["log_prob"], columns["advantage"])
         policy_losses = with_auxiliary(policy_losses, self.auxiliary_losses(observations, columns))
         terms = torch.stack([squared_loss(value, columns["returns"]), entropy, policy_losses])
-        return terms, torch.outer(self._term_weights, weights), value, terms, log_prob
+        return terms @ weights, self._term_weights, value, terms, log_prob
 
     def after_update(self, observations: Tensor) -> None:
         """The statistics change only here, so a rollout is learned from as it was seen."""

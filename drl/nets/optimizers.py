@@ -200,13 +200,17 @@ def backward(losses: Tensor, weights: Tensor | None, parameters: Sequence[Tensor
     for parameter in parameters:
         parameter.grad = None  # someone else's backward pass may have left one
     # `losses.backward(weights)` would first import SymPy to compare their shapes, which takes half a second.
-    total = losses.sum() if weights is None else losses.flatten().dot(weights.flatten().to(losses.dtype))
+    if weights is None:
+        total = losses.sum()
+    else:  # a dot product is one step of the backward pass, and a weighted sum is two
+        total = losses.dot(weights) if losses.ndim == 1 and losses.dtype == weights.dtype else (losses * weights).sum()
     total.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
 
 
 def clip_gradients(gradients: list[Tensor], max_norm: float) -> Tensor:
     """Shrinks the gradients in place if their joint norm is over the limit. Returns the norm that they had."""
-    norm = torch.nn.utils.get_total_norm(gradients)
+    # With the public `get_total_norm` as well as the public `backward`, small eager runs take over 5% longer.
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
     if max_norm < math.inf:
         torch._foreach_mul_(gradients, (max_norm / norm).clamp(max=1))
     return norm
