@@ -151,6 +151,8 @@ def test_a_sweep_plans_with_an_eval_env_and_without_evaluation():
         return Plan("q-learning", [Prize], 1, [{"steps": 100, **settings}], (), Path("sweep"), False).jobs({})
 
     assert jobs(eval_env=Prize)[0].eval_env_function is Prize
+    with pytest.raises(drl.UserError, match="takes no callback"):
+        drl.sweep("q-learning", Prize, seeds=1, out="sweep", callback=print)
     [job] = jobs(eval={"episodes": 0})
     with pytest.raises(drl.UserError, match=r"eval\.episodes cannot be 0"):
         require_one_scale([job])

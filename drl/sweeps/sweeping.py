@@ -67,6 +67,8 @@ def sweep(
     `grid={"dqn.n_step": [1, 3]}` tries every combination. `search={"gamma": "0.9..0.999"}` has Optuna choose
     `trials` of them. Other keywords, `set` and `imports` are those of `drl.train`.
     """
+    if "callback" in settings:
+        raise UserError("A sweep's runs train in other processes, so it takes no callback. Read each run.history.")
     require_extra("sweep", "ray", "optuna")
     from drl.sweeps.cluster import require_reachable
     from drl.sweeps.pool import Pool

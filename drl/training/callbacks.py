@@ -56,7 +56,7 @@ def _definition(callback: Any) -> Any:
 
 
 def _require_usable(callback: Any) -> None:
-    if hasattr(callback, "_on_step"):
+    if hasattr(type(callback), "_on_step"):
         raise UserError(
             f"This is a Stable-Baselines3 callback, and drl's {_FORM} The event has steps, metrics, episodes, policy, "
             "log, call_envs and stop. For EvalCallback use eval_env, and for CheckpointCallback "
