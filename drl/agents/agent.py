@@ -87,11 +87,11 @@ class Agent:
         load_attributes(self, state, self.device)
 
     def _own_attributes(self) -> dict[str, Any]:
-        """Layers are saved with their network. The private attributes of drl's own agents never change."""
+        """Layers are saved with their network. Of a built-in agent's private attributes, only metrics change."""
         layers = {id(layer) for layer in self.network.modules() if layer is not self.network}
         is_built_in = type(self).__module__.startswith("drl.")
         named = ((name, value) for name, value in vars(self).items() if not (is_built_in and name.startswith("_")))
-        return {name: value for name, value in named if id(value) not in layers}
+        return {name: value for name, value in named if id(value) not in layers} | {"_metrics": self._metrics}
 
 
 def with_auxiliary(losses: Tensor, auxiliary: Tensor | None) -> Tensor:
