@@ -33,13 +33,13 @@ class Solution:
 def policy_evaluation(mdp: FiniteMDP, policy: Array | None, gamma: float) -> Array:
     """The values of a policy, by one sparse solve. At γ 1 they are NaN where it might never end.
 
-    `policy` is an action for each state, or [state, action] chances. None is uniform over legal actions.
+    `policy` is an action for each state, or [state, action] probabilities. None is uniform over legal actions.
     """
     _require_discount(gamma)
     states, actions = mdp.num_states, mdp.num_actions
-    chances = _as_chances(mdp, policy)
-    (rows,) = chances.ravel().nonzero()
-    choices = sparse.csr_array((chances.ravel()[rows], (rows // actions, rows)), shape=(states, states * actions))
+    probabilities = _as_probabilities(mdp, policy)
+    (rows,) = probabilities.ravel().nonzero()
+    choices = sparse.csr_array((probabilities.ravel()[rows], (rows // actions, rows)), shape=(states, states * actions))
     moves = choices @ mdp.transitions
 
     finite = np.ones(states, bool)
@@ -47,11 +47,11 @@ def policy_evaluation(mdp: FiniteMDP, policy: Array | None, gamma: float) -> Arr
         origins, arrivals = moves.nonzero()
         can_end = reachable(arrivals, origins, np.append(mdp.terminal, True))
         finite = ~reachable(arrivals, origins, ~can_end)[:states]
-    (solved,) = (finite & chances.any(axis=1)).nonzero()
+    (solved,) = (finite & probabilities.any(axis=1)).nonzero()
     values = np.where(finite, 0.0, np.nan)
     if len(solved):
         system = sparse.eye_array(len(solved)) - gamma * moves[solved][:, solved]
-        values[solved] = linalg.spsolve(system.tocsc(), (chances * mdp.rewards).sum(axis=1)[solved])
+        values[solved] = linalg.spsolve(system.tocsc(), (probabilities * mdp.rewards).sum(axis=1)[solved])
     return values
 
 
@@ -134,10 +134,10 @@ def _shortest_way_out(mdp: FiniteMDP, safe: Array) -> Array:
     """
     moves = mdp.transitions.tocoo()
     usable = safe.ravel()[moves.row]
-    rows, arrivals, chances = moves.row[usable], moves.col[usable], moves.data[usable]
+    rows, arrivals, probabilities = moves.row[usable], moves.col[usable], moves.data[usable]
     origins, end = rows // mdp.num_actions, mdp.num_states
     costs = np.maximum(-mdp.rewards.ravel()[rows], 0)
-    costs = (costs + 1e-3 * (costs.mean() if costs.any() else 1)) / chances  # an unlikely move needs many tries
+    costs = (costs + 1e-3 * (costs.mean() if costs.any() else 1)) / probabilities  # an unlikely move needs many tries
 
     # Several actions may join the same two states, and a sparse matrix would add their costs up.
     pairs = origins.astype(np.int64) * (end + 1) + arrivals
@@ -152,20 +152,24 @@ def _shortest_way_out(mdp: FiniteMDP, safe: Array) -> Array:
     return policy
 
 
-def _as_chances(mdp: FiniteMDP, policy: Array | None) -> Array:
+def _as_probabilities(mdp: FiniteMDP, policy: Array | None) -> Array:
     if policy is None:
         return mdp.legal / np.maximum(1, mdp.legal.sum(axis=1, keepdims=True))
     table = np.asarray(policy)
     if table.shape == (mdp.num_states,) and np.isin(table, range(NO_ACTION, mdp.num_actions)).all():
         table = table[:, None] == np.arange(mdp.num_actions)
     if table.shape != mdp.legal.shape:
-        raise UserError(f"A policy is an action for each state, or chances of shape {mdp.legal.shape}.")
-    chances = table * mdp.legal.any(axis=1, keepdims=True).astype(float)
-    totals = chances.sum(axis=1)
-    wrong = ((chances < 0) | (chances != 0) & ~mdp.legal).any(axis=1) | ~(np.isclose(totals, 1) | (totals == 0))
+        raise UserError(f"A policy is an action for each state, or probabilities of shape {mdp.legal.shape}.")
+    probabilities = table * mdp.legal.any(axis=1, keepdims=True).astype(float)
+    totals = probabilities.sum(axis=1)
+    wrong = ((probabilities < 0) | (probabilities != 0) & ~mdp.legal).any(axis=1) | ~(
+        np.isclose(totals, 1) | (totals == 0)
+    )
     if wrong.any():
-        raise UserError(f"In state {wrong.argmax()} the policy must choose among legal actions, with chances of sum 1.")
-    return chances
+        raise UserError(
+            f"In state {wrong.argmax()} the policy must choose among legal actions, with probabilities of sum 1."
+        )
+    return probabilities
 
 
 def _require_discount(gamma: float) -> None:

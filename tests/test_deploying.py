@@ -129,10 +129,10 @@ def test_mistakes_are_reported_first_and_cost_no_file(monkeypatch):
     for call, message in [
         (lambda: drl.watch(run, "play.avi", Counter), r"end in \.mp4 or \.gif"),
         (lambda: drl.watch(run, "nowhere/play.gif", Counter), "folder that exists"),
-        (lambda: drl.watch(run, "kept.mp4", Loop), "cannot be filmed"),
+        (lambda: drl.watch(run, "kept.mp4", Loop), "gives no video"),
         (lambda: drl.watch(run, "kept.mp4", Breaking), "frames of one size"),
         (lambda: drl.export(run, "run/policy.safetensors"), r"end in \.onnx"),
-        (lambda: train(Loop, out="other", set={"eval.clip_steps": 5}), "cannot be filmed"),
+        (lambda: train(Loop, out="other", set={"eval.clip_steps": 5}), "gives no video"),
     ]:
         with pytest.raises(drl.UserError, match=message):
             call()

@@ -85,8 +85,10 @@ class ClassicAgent(ABC):
         return features, legal[choice], legal[choice], values, values[choice]
 
     @abstractmethod
-    def learn(self, trail: Trail, decision: Decision, reward: float, following: Decision | None, last: bool) -> None:
-        """`following` is None in a terminal state. At a time limit it is given, and `last` is true."""
+    def learn(
+        self, trail: Trail, decision: Decision, reward: float, next_decision: Decision | None, last: bool
+    ) -> None:
+        """`next_decision` is None in a terminal state. At a time limit it is given, and `last` is true."""
 
     def _correction(self, features: Features, output: int, target: float) -> tuple[float, float]:
         """The present estimate, and how far to move the weight of a feature whose value is 1."""
@@ -134,11 +136,13 @@ class ClassicAgent(ABC):
 class MonteCarlo(ClassicAgent):
     """At an episode's end, moves every visit towards the return that followed it."""
 
-    def learn(self, trail: Trail, decision: Decision, reward: float, following: Decision | None, last: bool) -> None:
+    def learn(
+        self, trail: Trail, decision: Decision, reward: float, next_decision: Decision | None, last: bool
+    ) -> None:
         trail.visits.append((decision[0], decision[1], reward))
         if last:
             rewards = [reward for _, _, reward in trail.visits]
-            beyond = 0.0 if following is None else following[4]  # a time limit is not the end of the rewards
+            beyond = 0.0 if next_decision is None else next_decision[4]  # a time limit is not the end of the rewards
             for (features, output, _), target in zip(
                 trail.visits, discounted_returns(rewards, self.gamma, beyond), strict=True
             ):
@@ -166,12 +170,14 @@ class Sarsa(ClassicAgent):
     def keeps_traces(self, values: list[float], chosen: float) -> bool:
         return True
 
-    def learn(self, trail: Trail, decision: Decision, reward: float, following: Decision | None, last: bool) -> None:
+    def learn(
+        self, trail: Trail, decision: Decision, reward: float, next_decision: Decision | None, last: bool
+    ) -> None:
         features, output = decision[0], decision[1]
-        next_value = 0.0 if following is None else self.next_value(following[3], following[4])
+        next_value = 0.0 if next_decision is None else self.next_value(next_decision[3], next_decision[4])
         estimate, amount = self._correction(features, output, reward + self.gamma * next_value)
         if self.trace_decay:
-            goes_on = following is not None and not last and self.keeps_traces(following[3], following[4])
+            goes_on = next_decision is not None and not last and self.keeps_traces(next_decision[3], next_decision[4])
             self._move_along_traces(trail, features, output, amount, self.gamma * self.trace_decay * goes_on)
         else:
             self._move(features, output, amount)

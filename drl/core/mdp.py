@@ -17,9 +17,9 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class FiniteMDP:
-    """Row `state * num_actions + action` of `transitions` holds the chance of each next state.
+    """Row `state * num_actions + action` of `transitions` holds the probability of each next state.
 
-    A last column, after all the states, holds the chance that the episode ends. Illegal actions have empty
+    A last column, after all the states, holds the probability that the episode ends. Illegal actions have empty
     rows, and terminal states have no legal action.
     """
 
@@ -27,7 +27,7 @@ class FiniteMDP:
     rewards: Array  # [state, action], expected
     legal: Array  # [state, action]
     terminal: Array  # [state]
-    start: Array  # [state], the chance of starting there
+    start: Array  # [state], the probability of starting there
 
     @property
     def num_states(self) -> int:
@@ -42,7 +42,7 @@ class FiniteMDP:
         cls,
         rows: Array,
         next_states: Array,
-        chances: Array,
+        probabilities: Array,
         rewards: Array,
         legal: Array,
         terminal: Array,
@@ -51,17 +51,19 @@ class FiniteMDP:
         """From one entry for each outcome of each action. A next state of `len(terminal)` ends the episode."""
         states = len(terminal)
         legal = legal & ~terminal[:, None]
-        kept = legal.ravel()[rows] & (chances != 0)
-        rows, next_states, chances = rows[kept], next_states[kept], chances[kept]
+        kept = legal.ravel()[rows] & (probabilities != 0)
+        rows, next_states, probabilities = rows[kept], next_states[kept], probabilities[kept]
         columns = np.where(np.append(terminal, True)[next_states], states, next_states)
-        transitions = sparse.csr_array((chances, (rows, columns)), shape=(legal.size, states + 1))
+        transitions = sparse.csr_array((probabilities, (rows, columns)), shape=(legal.size, states + 1))
 
         totals = transitions.sum(axis=1)
         wrong = legal.ravel() & ~(np.abs(totals - 1) < _ROUNDING)
-        wrong[rows[chances < 0]] = True
+        wrong[rows[probabilities < 0]] = True
         if wrong.any():
             state, action = divmod(int(wrong.argmax()), legal.shape[1])
-            raise UserError(f"The chances after action {action} in state {state} must be 0 or more, and sum to 1.")
+            raise UserError(
+                f"The probabilities after action {action} in state {state} must be 0 or more, and sum to 1."
+            )
         if not np.isfinite(rewards[legal]).all():
             raise UserError("The rewards of legal actions must be finite.")
         transitions.data /= np.repeat(totals, np.diff(transitions.indptr))  # at γ 1, rounding would add up
@@ -80,7 +82,7 @@ class FiniteMDP:
         """`transitions` is [state, action, next state], or sparse [state × action, next state].
 
         `rewards` is [state, action]. `terminal` lists states, or has a boolean for each. A state that only ever
-        returns to itself, for no reward, is terminal too. `start` is a state, or a chance for each.
+        returns to itself, for no reward, is terminal too. `start` is a state, or a probability for each.
         """
         reward_table = np.asarray(rewards, float)
         table: Any = transitions if sparse.issparse(transitions) else np.asarray(transitions, float)
@@ -95,7 +97,7 @@ class FiniteMDP:
         if legal_table.shape != (states, actions) or chances_of_starting.shape != (states,):
             raise UserError(f"legal must have shape {(states, actions)}, and start one entry for each state.")
         if abs(chances_of_starting.sum() - 1) > _ROUNDING:
-            raise UserError(f"start must be a state below {states}, or chances that sum to 1.")
+            raise UserError(f"start must be a state below {states}, or probabilities that sum to 1.")
         listed = np.atleast_1d(terminal)
         ends = listed if listed.dtype == bool else np.isin(np.arange(states), listed)
         if ends.shape != (states,) or (listed.dtype != bool and ends.sum() != len(listed)):
@@ -111,7 +113,7 @@ class FiniteMDP:
     def from_env(cls, env: Any) -> Self:
         """From an environment with a method `finite_mdp`, or a table `P[state][action]` as in Gymnasium's toy text.
 
-        The table lists outcomes as (chance, next state, reward, terminated).
+        The table lists outcomes as (probability, next state, reward, terminated).
         """
         core = env.unwrapped
         if hasattr(core, "finite_mdp"):
@@ -127,7 +129,7 @@ class FiniteMDP:
             for action, results in _items(choices)
             for outcome in results
         ]
-        row_numbers, chances, arrivals, rewards, flags = np.array(outcomes, float).T
+        row_numbers, probabilities, arrivals, rewards, flags = np.array(outcomes, float).T
         rows, next_states, ends = row_numbers.astype(int), arrivals.astype(int) - first_state, flags.astype(bool)
         start = getattr(core, "initial_state_distrib", None)
         if start is None:
@@ -135,8 +137,8 @@ class FiniteMDP:
 
         # A table flags transitions, not states. A state is terminal if play only ever arrives there to end.
         terminal = np.zeros(states, bool)
-        terminal[next_states[ends & (chances > 0)]] = True
-        going_on = ~ends & (chances > 0)
+        terminal[next_states[ends & (probabilities > 0)]] = True
+        going_on = ~ends & (probabilities > 0)
         terminal &= ~reachable(rows[going_on] // actions, next_states[going_on], np.asarray(start) > 0)
         legal = np.bincount(rows, minlength=states * actions).reshape(states, actions) > 0
         if hasattr(core, "action_mask"):  # Taxi's table lists moves that it masks
@@ -144,8 +146,8 @@ class FiniteMDP:
         return cls.from_outcomes(
             rows,
             np.where(ends, states, next_states),
-            chances,
-            np.bincount(rows, chances * rewards, states * actions).reshape(states, actions),
+            probabilities,
+            np.bincount(rows, probabilities * rewards, states * actions).reshape(states, actions),
             legal,
             terminal,
             np.asarray(start, float),

@@ -83,7 +83,7 @@ class GymSource(EnvSource):
 
     def rendering(self, max_steps: int | None = None) -> EnvSource:
         if not self._renders:
-            raise UserError(f'{self.name} cannot be filmed: it does not render with render_mode="rgb_array".')
+            raise UserError(f'{self.name} gives no video: it does not render with render_mode="rgb_array".')
         source = copy.copy(self)
         source._make = partial(self._make, render_mode="rgb_array")
         source.max_episode_steps = shortened(self.max_episode_steps, max_steps)

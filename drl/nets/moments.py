@@ -31,7 +31,7 @@ class RunningMoments(nn.Module):
         self.mean.lerp_(mean, share)
 
     def root_mean_square(self) -> Tensor:
-        """Their typical size. Unlike their spread, it is not 0 when all are alike."""
+        """Their typical size. Unlike their standard deviation, it is not 0 when all are alike."""
         return torch.addcmul(self.variance, self.mean, self.mean).sqrt().clamp(min=_SMALLEST_SIZE)
 
 

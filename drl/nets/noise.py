@@ -1,4 +1,4 @@
-"""Noisy layers (Fortunato et al., 2018): exploration by weights whose spread is learned."""
+"""Noisy layers (Fortunato et al., 2018): exploration by weights whose standard deviation is learned."""
 
 import math
 from collections.abc import Iterator

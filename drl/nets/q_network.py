@@ -51,7 +51,8 @@ class QNetwork(PolicyNetwork):
         for parameter in self.head.parameters():
             parameter.detach().mul_(head_scale)
         if isinstance(returns, HistogramHead) and bias:
-            self.head.bias.detach().view(self._streams, -1)[: 1 if dueling else None] += returns.initial_logits()
+            logits = self.head.bias.detach().view(self._streams, -1)
+            logits[: 1 if dueling else None] += returns.initial_logits().to(logits.device)
 
     def outputs(self, observations: Tensor, fractions: Tensor | None = None) -> Tensor:
         """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""

@@ -16,7 +16,7 @@ from drl.storage.files import replacing
 _FORMATS = {
     # Players expect even sides, and colour at half the resolution.
     ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -vcodec libx264 -preset veryfast -crf 20 -pix_fmt yuv420p -f mp4",
-    # One palette for the whole film would have to wait for its last frame. Browsers play no GIF above 50 a second.
+    # One palette for the whole video would have to wait for its last frame. Browsers play no GIF above 50 a second.
     ".gif": "-vf fps=min(source_fps\\,50),split[a][b];[a]palettegen=stats_mode=single[p];"
     "[b][p]paletteuse=new=1:dither=none -f gif",
 }

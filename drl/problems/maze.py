@@ -19,7 +19,7 @@ class Maze:
     """States are the cells, walls included, numbered row by row. A move into a wall or off the grid is illegal.
 
     Each move costs `move_cost`, and entering a special cell adds its reward. Exits and mines end the episode.
-    With chance `slip`, a move is replaced by a uniformly random legal one.
+    With probability `slip`, a move is replaced by a uniformly random legal one.
     """
 
     def __init__(
@@ -57,17 +57,21 @@ class Maze:
 
     def mdp(self) -> FiniteMDP:
         states, actions = self.legal.nonzero()
-        rows, moves, chances = states * len(ACTIONS) + actions, actions, np.full(len(states), 1.0 - self.slip)
+        rows, moves, probabilities = states * len(ACTIONS) + actions, actions, np.full(len(states), 1.0 - self.slip)
         if self.slip:
             slipping, slips = self.legal[states].nonzero()
-            slip_chances = self.slip / self.legal.sum(axis=1)[states[slipping]]
+            slip_probabilities = self.slip / self.legal.sum(axis=1)[states[slipping]]
             rows, moves = np.append(rows, rows[slipping]), np.append(moves, slips)
-            chances = np.append(chances, slip_chances)
+            probabilities = np.append(probabilities, slip_probabilities)
         arrivals = rows // len(ACTIONS) + np.array(self.offsets)[moves]
-        rewards = np.bincount(rows, chances * self.entry_rewards[arrivals], self.legal.size).reshape(self.legal.shape)
+        rewards = np.bincount(rows, probabilities * self.entry_rewards[arrivals], self.legal.size).reshape(
+            self.legal.shape
+        )
         start = (np.arange(self.cells.size) == self.start).astype(float)
         # Nothing enters a wall. Calling it terminal keeps planners from reporting it as a dead end.
-        return FiniteMDP.from_outcomes(rows, arrivals, chances, rewards, self.legal, self.terminal | self.walls, start)
+        return FiniteMDP.from_outcomes(
+            rows, arrivals, probabilities, rewards, self.legal, self.terminal | self.walls, start
+        )
 
     def cut_off(self) -> Array:
         """Flags the open cells from which no route leads to an exit."""
