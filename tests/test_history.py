@@ -25,6 +25,16 @@ def test_the_history_has_every_curve(run):
     assert re.fullmatch(r"Run\(q-learning on FrozenLake-v1: 3,000 steps, score [\d.]+, in run\)", repr(run))
 
 
+def test_a_short_runs_last_episodes_get_a_point_that_a_resume_replaces():
+    def train(out, steps):
+        return drl.train("q-learning", "FrozenLake-v1", steps=steps, horizon_steps=1200, out=out, quiet=True)
+
+    (step,), (length,) = train("split", 300).history["episode/length"]
+    assert 200 < step <= 300
+    assert 2 < length < 50
+    assert curve(train("split", 1200), "episode/length") == curve(train("whole", 1200), "episode/length")
+
+
 def test_a_plot_goes_to_a_file_a_window_or_a_notebook(run, monkeypatch):
     figure = run.plot("pictures/q.svg", tags="train/q")
     assert figure.axes[0].lines[0].get_ydata().tolist() == run.history["train/q"][1].tolist()

@@ -68,8 +68,14 @@ class Monitor:
             self._values.append(values := self._values_of(episode))
             unwritten.append(Episode(end, score, length, values))
             if end - unwritten[0].ended_at_step + unwritten[0].length >= gap:
-                self._log.scalars(end, _means(each.info for each in unwritten) if len(unwritten) > 1 else values)
+                self.write_episodes()
                 unwritten.clear()
+
+    def write_episodes(self) -> None:
+        """One point for the episodes that have none yet."""
+        if unwritten := self._unwritten:
+            values = _means(each.info for each in unwritten) if len(unwritten) > 1 else unwritten[0].info
+            self._log.scalars(unwritten[-1].ended_at_step, values)
 
     def _values_of(self, episode: Episode) -> dict[str, float]:
         values = _episode_values(episode.score, episode.length)

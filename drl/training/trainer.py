@@ -75,6 +75,7 @@ class Training:
                         self._spare_bytes -= kept.expire(self._spare_bytes)
         self._scorer.in_environment = False
         self._saver.save()
+        self._monitor.write_episodes()  # after the save, so a resume drops this point and goes on gathering episodes
         if stop.signal is not None:
             self._say_stopped(f"Stopped and saved at step {self._loop.steps:,}.")
 
