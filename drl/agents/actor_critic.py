@@ -95,9 +95,10 @@ class ActorCritic(RolloutAgent):
         value = value.squeeze(1)
         log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, columns["action"])
         policy_losses = self._loss(log_prob, columns["log_prob"], columns["advantage"])
-        policy_losses = with_auxiliary(policy_losses, self.auxiliary_losses(observations, columns))
-        terms = torch.stack([squared_loss(value, columns["returns"]), entropy, policy_losses])
-        return terms @ weights, self._term_weights, value, terms, log_prob
+        total = with_auxiliary(policy_losses, self.auxiliary_losses(observations, columns))
+        terms = torch.stack([squared_loss(value, columns["returns"]), entropy, total])
+        measured = terms if total is policy_losses else torch.cat([terms[:2], policy_losses[None]])
+        return terms @ weights, self._term_weights, value, measured, log_prob
 
     def after_update(self, observations: Tensor) -> None:
         """The statistics change only here, so a rollout is learned from as it was seen."""

@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from drl.agents.descent import AnyOptimizer, learning_rates, parameters_of, set_learning_rate, tie_to_schedule
-from drl.agents.metrics import Metrics
+from drl.agents.metrics import LOGGED, Metrics
 from drl.agents.state import attributes_state, load_attributes
 from drl.core.errors import UserError
-from drl.core.records import State
+from drl.core.records import Array, State
 from drl.core.schedules import Schedule
 from drl.nets import Optimizer, PolicyNetwork
 from drl.nets.modes import Modes
@@ -21,8 +21,8 @@ _IN_REWARD_UNITS = ("q", "value")
 class Agent:
     """The base of `ReplayAgent` and `RolloutAgent`.
 
-    A checkpoint holds the agent's attributes: modules, optimisers, schedulers and anything else with a `state_dict`,
-    alone or in a list or dict; tensors, arrays, numbers and random generators; and containers of plain values.
+    A checkpoint holds the agent's attributes: modules, optimisers, schedulers and anything else with a `state_dict`;
+    tensors, arrays, numbers, text and random generators; and containers and plain objects that hold those.
 
     Args:
         network: It rests in evaluation mode, and is in training mode for gradient steps only.
@@ -61,14 +61,17 @@ class Agent:
             return False
         return any(isinstance(part, LRScheduler) and part.optimizer is self.optimizer for part in vars(self).values())
 
-    def log(self, name: str, values: Tensor | float) -> None:
+    def log(self, name: str, values: Tensor | Array | float) -> None:
         """Adds the mean of `values` to the curve `train/NAME`. It does not wait for the device."""
         self._metrics.add_mean(name, values)
 
     def take_metrics(self, steps: int) -> dict[str, float]:
         """Means since the last call, and the schedules' values at this step."""
         scale = reward_scale(self.network)
-        means = {name: mean * (scale if name in _IN_REWARD_UNITS else 1) for name, mean in self._metrics.take().items()}
+        means = {  # what `log` was given comes last, and so replaces a built-in curve of the same name
+            name.removeprefix(LOGGED): mean * (scale if name in _IN_REWARD_UNITS else 1)
+            for name, mean in self._metrics.take().items()
+        }
         if not isinstance(self.optimizer, Optimizer) and (rates := learning_rates(self.optimizer)):
             return means | {"learning_rate": rates[0]}  # the first group's, whoever has set it
         return means if self.learning_rate is None else means | {"learning_rate": self.learning_rate(steps)}
@@ -81,7 +84,7 @@ class Agent:
         return metrics
 
     def state_dict(self) -> State:
-        return attributes_state(self._own_attributes())
+        return attributes_state(self._own_attributes(), self)
 
     def load_state_dict(self, state: State) -> None:
         load_attributes(self, state, self.device)
@@ -98,6 +101,8 @@ def with_auxiliary(losses: Tensor, auxiliary: Tensor | None) -> Tensor:
     """Their sum. Broadcasting would quietly turn losses in shape [batch, 1] into a table."""
     if auxiliary is None:
         return losses
+    if not isinstance(auxiliary, Tensor):
+        raise UserError(f"auxiliary_losses must return one tensor, or None, and not a {type(auxiliary).__name__}.")
     if auxiliary.shape not in ((), losses.shape):
         raise UserError(
             f"auxiliary_losses must return one loss for each transition, in shape {tuple(losses.shape)}, "

@@ -3,12 +3,14 @@
 import json
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drl.core.errors import NumericalError, UserError
-from drl.core.records import State
+from drl.core.records import Array, State
 
+LOGGED = "logged:"  # before the names that `add_mean` was given, which keeps them apart from the built-in ones
 _MOST_METRICS = 256
 
 
@@ -27,11 +29,12 @@ class Metrics:
         self._sums[self._named_rows].add_(values)
         self._counts[self._named_rows].add_(1)
 
-    def add_mean(self, name: str, values: Tensor | float) -> None:
-        if name not in self._rows and len(self._rows) == _MOST_METRICS:
+    def add_mean(self, name: str, values: Tensor | Array | float) -> None:
+        if LOGGED + name not in self._rows and len(self._rows) == _MOST_METRICS:
             raise UserError(f"An agent can log {_MOST_METRICS} different names, and {name!r} is one more.")
-        row = self._rows.setdefault(name, len(self._rows))
-        self._sums[row].add_(values.detach().float().mean() if isinstance(values, Tensor) else float(values))
+        row = self._rows.setdefault(LOGGED + name, len(self._rows))
+        mean = values.detach().float().mean() if isinstance(values, Tensor) else float(np.mean(values))
+        self._sums[row].add_(mean)
         self._counts[row].add_(1)
 
     def take(self) -> dict[str, float]:
@@ -40,7 +43,8 @@ class Metrics:
         self._sums.zero_()
         self._counts.zero_()
         for name, row in self._rows.items():
-            if not math.isfinite(total := sums[row]):
+            # A user's number, such as the mean of an empty selection, may be NaN in a sound run.
+            if not math.isfinite(total := sums[row]) and not name.startswith(LOGGED):
                 raise NumericalError(f"train/{name} is {total}; try a new run with a lower optimizer.learning_rate")
         return {name: sums[row] / counts[row] for name, row in self._rows.items() if counts[row]}
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from drl.agents import RolloutAgent
 from drl.agents.descent import parameters_of
-from drl.agents.state import parts_in
+from drl.agents.state import members_of
 from drl.core.errors import UserError
 from drl.core.records import Episode, Progress, State
 from drl.envs.calls import CallLog, EnvCall, packed
@@ -148,7 +148,7 @@ class AsynchronousLoop:
 def _refuse_torch_optimizers(agent: RolloutAgent) -> None:
     """Each worker would create a state of its own, and no checkpoint would hold it."""
     for value in vars(agent).values():
-        for part in (value, *parts_in(value).values()):
+        for part in (value, *members_of(value).values()):
             if isinstance(part, torch.optim.Optimizer):
                 raise UserError(
                     f"A3C's workers share their optimiser's state, and that of torch.optim's {type(part).__name__} "

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from drl.agents import ReplayAgent
+from drl.core.errors import UserError
 from drl.core.records import Array, Episode, Progress, State, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
@@ -136,7 +137,13 @@ class ReplayLoop:
     def _update_from(self, *arguments: Tensor) -> Tensor | None:
         batch = Transitions(*arguments[len(self._keywords) :])
         batch = self.replay.gather(batch) if self._replay_on_device else batch
-        return self.agent.update(batch, **dict(zip(self._keywords, arguments, strict=False)))
+        errors = self.agent.update(batch, **dict(zip(self._keywords, arguments, strict=False)))
+        if errors is None and self.replay.priorities:
+            raise UserError(
+                "With replay.prioritised, the agent's update must return an error for each transition. "
+                "In a subclass, write: return super().update(...)."
+            )
+        return errors
 
     def _read_errors(self) -> dict[str, Array]:
         if "errors" not in self._unranked:

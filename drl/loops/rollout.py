@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from drl.agents import RolloutAgent
+from drl.core.errors import UserError
 from drl.core.records import Array, Episode, Progress, State
 from drl.envs import ResumableEnvs
 from drl.envs.calls import EnvCall
@@ -94,7 +95,7 @@ class RolloutLoop:
         cells = np.flatnonzero(experience.valid)
         if not len(cells):
             return
-        columns = self.agent.prepare(experience)
+        columns = {name: _column(name, rows, len(cells)) for name, rows in self.agent.prepare(experience).items()}
         self._column_names = list(columns)
         self.agent.before_update(self.steps)
         for rows, weights in self._draw_minibatches(len(cells)):
@@ -150,3 +151,14 @@ class RolloutLoop:
         self.agent.load_state_dict(state["agent"])
         self.rollout.load_state_dict(state["rollout"])
         self._actors.load_state_dict(state, progress)
+
+
+def _column(name: str, rows: Array | Tensor, count: int) -> Array:
+    """As a network takes it: a user's arithmetic in NumPy easily gives float64."""
+    column = rows.numpy(force=True) if isinstance(rows, Tensor) else np.asarray(rows)
+    if column.shape[:1] != (count,):
+        raise UserError(
+            f"prepare must give each column a row for each of the {count} valid transitions, and {name} has the shape "
+            f"{column.shape}. Index an array of [time, environment] with experience.valid."
+        )
+    return column.astype(np.float32) if column.dtype == np.float64 else column
