@@ -17,6 +17,7 @@ from drl.experiments.matching import Placement, place
 from drl.experiments.probing import Experiment
 from drl.experiments.request import RecipeName, Request
 from drl.experiments.resuming import require_same_task, resumed_origin
+from drl.nets import PolicyNetwork
 from drl.policies.evaluation import Evaluation, Evaluator, evaluation_settings
 from drl.policies.functions import ActionFunction
 from drl.policies.policy import Policy
@@ -151,7 +152,7 @@ def evaluate(
     if not isinstance(env_options, Mapping | None):
         raise UserError(f"env_options must be a dict, not {env_options!r:.100}.")
     player: Policy | ActionFunction
-    if callable(policy):
+    if callable(policy) and not isinstance(policy, PolicyNetwork):
         if env is None:
             raise UserError(
                 f"A function has no environment of its own. Add one, such as {option('env', 'CartPole-v1')}."

@@ -1,7 +1,5 @@
 """Algorithms from outside the package get all that the built-in ones do."""
 
-import json
-import logging
 import shutil
 from collections import Counter, deque
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.utils import RunningMeanStd
 from onnx.reference import ReferenceEvaluator
 from support import ROOT, SMALL, assert_same_state, command, curve, flags, small
 from torch import nn
@@ -16,16 +15,17 @@ from torch import nn
 import drl
 from drl import nets
 from drl.agents import DQN, ActorCritic, ReplayAgent
-from drl.algorithms import ActorCriticAlgorithm, DQNAlgorithm, ReplayAlgorithm, ReplayUpdateSettings
+from drl.algorithms import ActorCriticAlgorithm, DQNAlgorithm, ReplayAlgorithm, ReplayUpdateSettings, ScheduleSetting
+from drl.algorithms.dqn import DQNSettings
+from drl.config import plugins
 from drl.ops.masks import epsilon_greedy
+from drl.storage.folder import own_modules
 
 EXAMPLE = ROOT / "examples" / "rnd.py"
 
 
-def train(algorithm, out="run", steps=400, sizes=SMALL, **settings):
-    return drl.train(
-        algorithm, "CartPole-v1", out=out, steps=steps, horizon_steps=400, set=sizes, quiet=True, **settings
-    )
+def train(recipe, out="run", steps=400, sizes=SMALL, **settings):
+    return drl.train(recipe, "CartPole-v1", out=out, steps=steps, horizon_steps=400, set=sizes, quiet=True, **settings)
 
 
 def assert_resumes_exactly(algorithm, **settings):
@@ -102,14 +102,131 @@ def test_an_agents_attributes_resume_without_code_for_it():
     assert drl.load("whole").config.dqn.n_step == 2
 
 
-def test_an_attribute_that_cannot_be_saved_is_named(caplog):
-    agent = Counting(
-        network=(network := nets.QNetwork(nets.Flatten([1]), 2)), optimizer=nets.SGD(network.parameters(), 1)
-    )
-    agent.ensemble = [nn.Linear(1, 1)]
-    with caplog.at_level(logging.WARNING, "drl"):
-        json.dumps(agent.state_dict()["counts"])
-    assert "ensemble holds a Linear" in caplog.text
+class Curious(ActorCritic):
+    """A bonus in NumPy's float64, through a normaliser of the kind that Stable-Baselines3 has."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.moments = RunningMeanStd()
+
+    def prepare(self, experience):
+        moves = experience.observation.diff(dim=0).norm(dim=2).numpy()
+        self.moments.update(moves[experience.valid])
+        bonus = moves / np.sqrt(self.moments.var)
+        self.log("value", np.full(3, 7.0))
+        self.log("undefined", torch.zeros(0))
+        return super().prepare(experience._replace(reward=experience.reward + bonus)) | self.columns(bonus, experience)
+
+    def columns(self, bonus, experience):
+        return {"bonus": bonus[experience.valid]}
+
+    def auxiliary_losses(self, observations, columns):
+        return 1000 + 0 * columns["bonus"]
+
+
+class CuriousPPO(ActorCriticAlgorithm):
+    def build_agent(self, spaces, device):
+        return Curious(**self.agent_arguments(spaces, device))
+
+
+def test_a_rollout_agent_takes_a_bonus_from_numpy_and_logs_it_as_given(monkeypatch):
+    assert_resumes_exactly(CuriousPPO, sizes=small("ppo"))
+    last = {tag: curve("whole", f"train/{tag}")[-1][1] for tag in ("value", "undefined", "policy_loss")}
+    assert (last["value"], np.isnan(last["undefined"]), last["policy_loss"] < 100) == (7, True, True)
+
+    monkeypatch.setattr(Curious, "columns", lambda self, bonus, experience: {"bonus": bonus})
+    with pytest.raises(drl.UserError, match=r"bonus has the shape \(7, 4\).*experience.valid"):
+        train(CuriousPPO, sizes=small("ppo"))
+
+
+def with_update(update):
+    class Changed(DQNAlgorithm):
+        def build_agent(self, spaces, device):
+            return type("Agent", (DQN,), {"update": update})(**self.agent_arguments(spaces, device))
+
+    return Changed
+
+
+def test_a_replay_agents_bonus_is_converted_or_refused():
+    def adding(shape):
+        def update(self, batch, **drawn):
+            bonus = torch.from_numpy(np.ones((len(batch.reward), *shape)))
+            return DQN.update(self, batch._replace(reward=batch.reward + bonus), **drawn)
+
+        return with_update(update)
+
+    assert train("c51", algorithm=adding([]), steps=150).updates > 0
+    with pytest.raises(drl.UserError, match="one number for each transition"):
+        train(adding([1]), "column")
+    with pytest.raises(drl.UserError, match=r"return super\(\).update"):
+        train("rainbow", "silent", algorithm=with_update(lambda self, batch, **drawn: None))
+
+
+class Wide(nets.Encoder):
+    features = 4
+
+    def __init__(self, spaces):
+        super().__init__()
+
+    def forward(self, observations):
+        return observations
+
+
+def test_a_classs_defaults_replace_the_recipes_however_they_are_written():
+    class Settings(DQNSettings):
+        n_step: int = 1
+
+    class Declared(DQNAlgorithm):
+        defaults = {"env": "CartPole-v1", "max_episode_steps": 7, "dqn.double": False, "network": Wide}
+        num_envs: int = 3
+        dqn: Settings
+        limit: float | None = None
+        weight: float | None = 1.0
+        fading: ScheduleSetting = 1.0
+
+    ramp = {"start": 1, "end": 0, "over": 9}
+    config = drl.train(Declared, steps=1, out="run", quiet=True, fading=ramp).config
+    assert config.schedule_ends()["fading"] == 9
+    assert (config.max_episode_steps, config.num_envs, config.dqn.n_step, config.dqn.double) == (7, 3, 1, False)
+    assert (config.network, drl.load("run").config.limit) == (f"{__name__}:Wide", None)
+    assert drl.train(Declared, steps=1, out="run", quiet=True, fading=ramp).config == config
+    with pytest.raises(drl.UserError, match="weight can be None only if that is its default"):
+        drl.train(Declared, set={"weight": None})
+
+
+def with_extra_layer(width):
+    class Extra(DQNAlgorithm):
+        def build_network(self, spaces, bfloat16=False):
+            network = super().build_network(spaces, bfloat16)
+            network.extra = nn.Linear(width, 1)
+            return network
+
+    return Extra
+
+
+def test_a_kept_policy_opens_after_its_class_is_defined_again():
+    run = train(with_extra_layer(2), steps=50, checkpoint={"keep_every_steps": 40})
+    train(with_extra_layer(3), "later", steps=1)
+    assert drl.load(next((run.path / "policies").iterdir())).network.extra.in_features == 2
+
+
+def test_a_fresh_auxiliary_layer_does_not_restart_a_loaded_policys_exploration():
+    config = train(with_extra_layer(2), init_from=train("dqn", "plain", steps=1), steps=1).config
+    assert (config.dqn.epsilon.start, config.dqn.random_warmup) == (0.02, False)
+
+
+def test_a_scripts_algorithm_is_found_under_the_scripts_own_name(monkeypatch):
+    source = "from drl.algorithms import DQNAlgorithm\nclass Scripted(DQNAlgorithm):\n    bonus: float = 2.0\n"
+    Path("my_script.py").write_text(source)
+    exec(source, script := {"__name__": "__main__"})
+    train(script["Scripted"], steps=1)
+    monkeypatch.setattr(plugins, "given_parts", {})  # as in another process
+    monkeypatch.setattr(plugins, "_parts_of_runs", {})
+    monkeypatch.syspath_prepend(".")
+    with pytest.raises(drl.UserError, match=r"file's name without \.py"):
+        drl.load("run")
+    config = drl.resume("run", steps=20, imports=["my_script"], quiet=True).config
+    assert (config.bonus, own_modules(config)) == (2, ["my_script"])
 
 
 class Reconstructs:
@@ -193,10 +310,35 @@ def test_an_algorithm_that_shares_no_network_or_agent_with_ours():
         policy.value([0, 0, 0, 0])
 
 
+class Constructed(DQNAlgorithm):
+    def __init__(self, noise=0.1):
+        self.noise = noise
+
+
 @pytest.mark.parametrize(
     ("algorithm", "message"),
-    [(DQN, "subclass of drl.algorithms.Algorithm"), (ReplayAlgorithm, "must define build_agent and build_network")],
+    [
+        (DQN, "subclass of drl.algorithms.Algorithm"),
+        (ReplayAlgorithm, "must define build_agent and build_network"),
+        (Constructed, "cannot have an __init__"),
+    ],
 )
 def test_what_is_no_algorithm_is_refused(algorithm, message):
     with pytest.raises(drl.UserError, match=message):
         drl.train("dqn", "CartPole-v1", algorithm=algorithm)
+
+
+def test_an_instance_or_an_annotated_class_attribute_is_explained():
+    with pytest.raises(ValueError, match=r"pass the class.*drl.train\(CountBased"):
+        CountBased(gamma=0.9)
+    with pytest.raises(drl.UserError, match="not a CountBased object"):
+        drl.train(train(CountBased, steps=1).config)
+    with pytest.raises(drl.UserError, match="evaluate takes a policy"):
+        drl.evaluate(drl.load("run").network, "CartPole-v1")
+    with pytest.warns(UserWarning, match="shadows"):
+
+        class Annotated(DQNAlgorithm):
+            base_recipe: str = "rainbow"
+
+    with pytest.raises(drl.UserError, match="annotation makes base_recipe a setting"):
+        train(Annotated)

@@ -1,5 +1,7 @@
 """The layout of configs/, and the published settings in it."""
 
+import shutil
+import tomllib
 from math import inf
 from pathlib import Path
 
@@ -7,6 +9,8 @@ import pytest
 
 from drl.config.recipes import RECIPES, descriptions, earlier_releases, read_toml
 from drl.config.schema import dotted
+from drl.core.errors import UserError
+from drl.envs import find_env
 from drl.experiments.recipe_chain import read_recipe
 from drl.experiments.request import Request
 
@@ -26,6 +30,30 @@ def test_a_recipe_extends_one_level_deep_and_describes_itself(recipe):
         files = read_recipe(recipe, [family]).built_in
         assert len(files) <= 2
         assert [file["description"] for file in files if "description" in file][-1] in own
+
+
+COPIED_FOR = {"atari": "PongNoFrameskip-v4", "discrete": "FrozenLake-v1", "default": "Acrobot-v1"}
+
+
+@pytest.mark.parametrize("family", COPIED_FOR)
+def test_a_copy_of_a_built_in_file_is_the_same_recipe(family, monkeypatch):
+    source = find_env(env := COPIED_FOR[family], {}, None)
+    monkeypatch.setattr("drl.experiments.request.find_env", lambda *_: source)  # an emulator is slow to open
+    for path in RECIPES.glob(f"*/{family}.toml"):
+        shutil.copy(path, "mine.toml")
+        request = Request("mine.toml", [{"env": env}], ())
+        config = request.resolve()
+        assert (request.idle_settings(config), config.differences(resolve(path.parent.name, env))) == ({}, []), path
+
+
+def test_an_idle_setting_is_still_refused_if_it_is_typed_or_changed():
+    copied = (RECIPES / "dqn/discrete.toml").read_text()
+    Path("mine.toml").write_text(copied.replace("hidden = [", "hidden = [3, "))
+    for request in (
+        Request("mine.toml", [{"env": "FrozenLake-v1"}], ()),
+        Request("dqn", [{"env": "FrozenLake-v1", "model": tomllib.loads(copied)["model"]}], ()),
+    ):
+        assert "model.hidden" in request.idle_settings(request.resolve())
 
 
 def test_the_released_paths_still_name_their_files():
@@ -138,3 +166,11 @@ def test_an_atari_recipe_has_its_published_settings(recipe):
     if PUBLISHED[recipe].get("dqn.head") == "categorical":
         atoms = config.initial_network(request.source.spaces).returns.support
         assert (len(atoms), atoms[0], atoms[-1]) == (51, -10, 10)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("total_timesteps", "steps"), ("callbacks", "callback"), ("buffer_size", "replay.capacity")]
+)
+def test_another_librarys_name_for_a_setting_leads_to_ours(theirs, ours):
+    with pytest.raises(UserError, match=f"Did you mean {ours}\\?"):
+        resolve("dqn", **{theirs: 1})

@@ -1,15 +1,16 @@
 """An algorithm has its settings, and builds its network and its trainer. Users' algorithms subclass these."""
 
-from drl.algorithms.actor_critic import ActorCriticAlgorithm
+from drl.algorithms.actor_critic import A3CAlgorithm, ActorCriticAlgorithm
 from drl.algorithms.base import Algorithm, Resources, Trainer
 from drl.algorithms.deep import DeepAlgorithm
 from drl.algorithms.dqn import DQNAlgorithm
 from drl.algorithms.pqn import PQNAlgorithm
 from drl.algorithms.replay import ReplayAlgorithm, ReplayUpdateSettings
 from drl.algorithms.rollout import RolloutAlgorithm
-from drl.config.types import Section
+from drl.config.types import ScheduleSetting, Section
 
 __all__ = [
+    "A3CAlgorithm",
     "ActorCriticAlgorithm",
     "Algorithm",
     "DQNAlgorithm",
@@ -19,6 +20,7 @@ __all__ = [
     "ReplayUpdateSettings",
     "Resources",
     "RolloutAlgorithm",
+    "ScheduleSetting",
     "Section",
     "Trainer",
 ]

@@ -39,6 +39,8 @@ class ActorCriticSettings(Section):
 
 
 class ActorCriticAlgorithm(RolloutAlgorithm):
+    """With the sections `actor_critic` and `rollout`. A subclass overrides `build_agent`, using `agent_arguments`."""
+
     base_recipe = "ppo"
     can_sample = True
     actor_critic: ActorCriticSettings
@@ -122,6 +124,8 @@ class A3CSettings(Section):
 
 
 class A3CAlgorithm(ActorCriticAlgorithm):
+    """Each worker has a copy of the agent. Only the network and its optimiser are shared, and saved as trained."""
+
     base_recipe = "a3c"
     device: Literal["auto", "cpu"] = "cpu"  # its workers share the host's memory
     a3c: A3CSettings

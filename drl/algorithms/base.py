@@ -56,7 +56,8 @@ class Trainer:
 class Algorithm(Config, ABC):
     """An algorithm with the settings of one run. Its fields are the settings, and are checked by pydantic.
 
-    A subclass adds fields for its own settings, and may set these class attributes:
+    A subclass adds fields for its own settings. Give the class itself to `drl.train`, with the settings as keywords.
+    It may set these class attributes:
 
     Attributes:
         base_recipe: The built-in recipe that supplies the settings that the user leaves out.
@@ -169,6 +170,13 @@ class Algorithm(Config, ABC):
     def verdict(self, network: PolicyNetwork, source: EnvSource, score: float | None) -> str | None:
         """What to tell the user about a finished run, whose last evaluation gave `score`."""
         return None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_for_a_run(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and not settings.keys() & {"recipe", "protocol"}:
+            raise ValueError(f"pass the class, and then its settings: drl.train({cls.__name__}, env=..., KEY=VALUE)")
+        return settings
 
     @model_validator(mode="after")
     def _shared_settings_apply(self) -> Self:

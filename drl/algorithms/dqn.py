@@ -60,6 +60,8 @@ class DQNSettings(ReplayUpdateSettings, sections.EpsilonGreedy):
 
 
 class DQNAlgorithm(ReplayAlgorithm):
+    """DQN with the section `dqn`. A subclass usually overrides `build_agent`, and `build_network` to add layers."""
+
     base_recipe = "dqn"
     section = "dqn"
     dqn: DQNSettings
@@ -118,6 +120,7 @@ class DQNAlgorithm(ReplayAlgorithm):
         return nets.ScalarHead()
 
     def build_agent(self, spaces: Spaces, device: torch.device) -> DQN:
+        """For an environment's `spaces`, on `device`. An override builds its own agent from `agent_arguments`."""
         return DQN(**self.agent_arguments(spaces, device))
 
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:

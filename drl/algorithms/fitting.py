@@ -17,6 +17,7 @@ from drl.envs import Spaces
 
 _VALUE_LAYERS = ("head.", "critic.")
 _REWARD_STATISTICS = ("unit", "reward_sums.", "returns.support", "returns.edges")
+_POLICY_LAYERS = ("encoder.", "returns.", "head.", "actor.", "log_std")
 _FIRST_LAYERS = ("encoder.layers.0", "critic_encoder.layers.0")
 _FROZEN_COUNT = 1e12  # a normaliser that has seen so many numbers no longer moves
 
@@ -89,9 +90,12 @@ def fit_weights(
         taken |= folded
         converted += _under(saved, "observations.")
     fresh = [name for name in parameters if name not in taken]
+    # Our networks never read a layer that a user has attached for an auxiliary loss. A subclass may.
+    is_ours = type(network) in (nets.QNetwork, nets.ActorCriticNetwork)
+    acting = _under(parameters, *_POLICY_LAYERS) if is_ours else [n for n in parameters if not n.startswith("critic")]
     return Fit(
         weights=taken,
-        keeps_policy=all(name.startswith("critic") or name.endswith(("weight_std", "bias_std")) for name in fresh),
+        keeps_policy=all(name in taken or name.endswith(("weight_std", "bias_std")) for name in acting),
         keeps_values=keeps_values,
         has_unit=keeps_values and "unit" in saved,
         same_task=same_task,

@@ -21,6 +21,8 @@ class PQNSettings(sections.EpsilonGreedy):
 
 
 class PQNAlgorithm(RolloutAlgorithm):
+    """PQN with the sections `pqn` and `rollout`. A subclass overrides `build_agent`, using `agent_arguments`."""
+
     base_recipe = "pqn"
     pqn: PQNSettings
 

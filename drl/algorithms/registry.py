@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import tomllib
 from contextlib import suppress
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ from drl.algorithms.drq import DrQAlgorithm
 from drl.algorithms.pqn import PQNAlgorithm
 from drl.config.overrides import Settings, explain_value, key_of
 from drl.config.plugins import OPTION_TABLES, PART_NAME, locate
+from drl.config.schema import dotted
 from drl.config.types import Piecewise, Ramp, Section
 from drl.core.errors import UserError
 from drl.envs import Spaces
@@ -36,6 +38,12 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "td-prediction": classic.TDPrediction,
     "mc-prediction": classic.MonteCarloPrediction,
 }
+# For what other libraries call a setting, where the spelling would lead elsewhere.
+_OUR_NAMES = {
+    "lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay",
+    "total_timesteps": "steps", "n_envs": "num_envs", "buffer_size": "capacity", "learning_starts": "warmup_steps",
+    "ent_coef": "entropy_weight", "vf_coef": "value_weight", "net_arch": "hidden",
+}  # fmt: skip
 
 
 class UnloadedAlgorithm(Algorithm):
@@ -57,12 +65,21 @@ def algorithm_of(settings: Settings) -> type[Algorithm]:
         return BUILT_IN[name]
     if not _is_users(name):
         raise UserError(
-            f"algorithm cannot be {name!r}: it should be one of {', '.join(BUILT_IN)}, or your own as module:Name."
+            f"algorithm cannot be {name!r:.100}: it should be one of {', '.join(BUILT_IN)}, or your own as module:Name."
         )
     if not (isinstance(found := locate(name), type) and issubclass(found, Algorithm)):
-        raise UserError(f"The algorithm {name} must be a subclass of drl.algorithms.Algorithm.")
+        raise UserError(
+            f"The algorithm {name} must be a subclass of drl.algorithms.Algorithm, such as DQNAlgorithm. "
+            "An agent of your own is returned by that subclass's build_agent."
+        )
     if found.__abstractmethods__:
         raise UserError(f"The algorithm {name} must define {' and '.join(sorted(found.__abstractmethods__))}.")
+    if found.__init__ is not Algorithm.__init__:
+        raise UserError(
+            f"The algorithm {name} cannot have an __init__. Declare each setting, as in noise: float = 0.1."
+        )
+    if hidden := sorted(found.model_fields.keys() & {*Algorithm.__class_vars__, "section"}):
+        raise UserError(f"In {name}, a type annotation makes {hidden[0]} a setting. Remove it, or use ClassVar.")
     return found
 
 
@@ -103,14 +120,22 @@ def _validate_as(algorithm: type[Algorithm], settings: Settings) -> Algorithm:
         first = min(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
         raise UserError(_explain(first, algorithm, settings.get("algorithm", "dqn"))) from None
     if _is_users(config.algorithm):
-        try:
-            config.to_toml()
-        except TypeError as error:
-            raise UserError(
-                f"The settings of {config.algorithm} must be numbers, text, flags, lists or sections, since they are "
-                f"saved as TOML: {error}."
-            ) from None
+        _require_saveable(config)
     return config
+
+
+def _require_saveable(config: Algorithm) -> None:
+    """A setting that is None is left out of config.toml, so it must come back as its default."""
+    try:
+        again = dotted(config.model_validate(tomllib.loads(config.to_toml())).model_dump())
+    except (TypeError, ValidationError) as error:
+        raise UserError(
+            f"The settings of {config.algorithm} must be numbers, text, flags, lists or sections, since they are "
+            f"saved as TOML: {error}."
+        ) from None
+    for key, value in dotted(config.model_dump()).items():
+        if value is None and again.get(key) is not None:
+            raise UserError(f"{key} can be None only if that is its default, since settings are saved as TOML.")
 
 
 def _explain(error: ErrorDetails, algorithm: type[Algorithm], name: str) -> str:
@@ -120,7 +145,9 @@ def _explain(error: ErrorDetails, algorithm: type[Algorithm], name: str) -> str:
     if "<piecewise>" in error["loc"]:
         return f"{key} does not apply to a piecewise schedule. Set its points, or a start and an end."
     if key in ("out", "extends") or any(key in other.model_fields for other in BUILT_IN.values()):
-        return f"{key} does not apply here, to {name}."
+        is_section = _is_users(name) and isinstance(error["input"], dict) and algorithm.base_recipe
+        advice = f" Its class takes the settings of {algorithm.base_recipe}." if is_section else ""
+        return f"{key} does not apply here, to {name}.{advice}"
     return f"There is no setting {key!r}. Did you mean {_nearest_key(key, algorithm)}?"
 
 
@@ -140,8 +167,8 @@ def _nearest_key(key: str, algorithm: type[Algorithm]) -> str:
     ]
     keys += [f"{schedule}.{field}" for schedule in schedules for field in Ramp.model_fields | Piecewise.model_fields]
     key = key.replace("-", "_").lower()
-    usual_name = {"lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay"}
-    key = usual_name.get(key.rpartition(".")[2], key)
+    keys.append("callback")
+    key = _OUR_NAMES.get(key.rpartition(".")[2], key)
 
     def likeness(known: str) -> tuple[float, float]:
         """The right name in the wrong section is as common as a slip in the name."""

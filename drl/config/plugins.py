@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from drl.core.errors import UserError
-from drl.envs.names import import_user_module, not_permitted, was_requested
+from drl.envs.names import import_user_module, not_permitted, requested_modules
 
 PART_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 OPTION_TABLES = ("env_options", "eval_env_options")  # these hold keywords for an environment, and not settings
@@ -27,8 +27,8 @@ def remember_parts(run: Path, settings: dict[str, Any]) -> None:
 
 @contextmanager
 def parts_of(run: Path) -> Iterator[None]:
-    """Within this, their names stand for the objects that this process gave to that run."""
-    recalled = _parts_of_runs.get(run.resolve(), {})
+    """Within this, their names stand for the objects that this process gave to that run, or to its subfolder's."""
+    recalled = _parts_of_runs.get(run.resolve()) or _parts_of_runs.get(run.resolve().parent, {})
     latest = {name: given_parts[name] for name in recalled}
     given_parts.update(recalled)
     try:
@@ -71,12 +71,27 @@ def locate(name: str) -> Callable[..., Any]:
     """Running it is running code, so a file alone can never ask for it."""
     if name in given_parts:
         return given_parts[name]
-    module, _, attribute = name.partition(":")
-    if not was_requested(module):
+    module, attribute = home_of(name), name.partition(":")[2]
+    if module == "__main__" and module not in requested_modules():
+        raise UserError(
+            f"{attribute} was defined in the script or notebook that trained this run, and a file cannot import code "
+            "by itself. Add --import MODULE (in Python, imports=['MODULE']), for a module that defines it. "
+            "A script's module is its file's name without .py, or '__main__' from within itself."
+        )
+    if module not in requested_modules():
         raise not_permitted(name, module)
     if not callable(part := getattr(sys.modules[module], attribute, None)):
         raise UserError(f"The module {module!r} has no class or function called {attribute!r}.")
     return part
+
+
+def home_of(name: str) -> str:
+    """The module of a part. A script is `__main__` only to itself, and other processes import it by its file's name."""
+    module, _, attribute = name.partition(":")
+    if module != "__main__":
+        return module
+    homes = [other for other in requested_modules() if hasattr(sys.modules.get(other), attribute)]
+    return module if module in homes or not homes else homes[0]
 
 
 def name_of(part: Any) -> str:

@@ -90,6 +90,8 @@ def find_recipe(recipe: str, families: Sequence[str] | None, beside: Path, relea
         if not path.exists() and path.parent.resolve() == RECIPES and path.name in earlier_releases().files:
             moved = _in_its_folder(path.name)
             return find_recipe(moved.parent.name, [moved.stem], beside, released)
+        if not path.exists() and is_built_in(RECIPES / recipe) and (RECIPES / recipe).is_file():
+            return RECIPES / recipe  # such as dqn/atari.toml, so that a copy of a file that extends it works anywhere
         if name.endswith((".toml", ".safetensors")) or path.is_file() or (path / "config.toml").is_file():
             return path
         names = list(descriptions())

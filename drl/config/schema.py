@@ -76,7 +76,7 @@ class Config(Section):
     def schedule_ends(self) -> dict[str, int]:
         """The step from which each schedule holds its last value."""
         sections_ = ((name, section) for name, section in self if isinstance(section, Section))
-        settings = {f"{name}.{key}": value for name, section in sections_ for key, value in section}
+        settings = dict(self) | {f"{name}.{key}": value for name, section in sections_ for key, value in section}
         return {
             key: value.steps(self.horizon_steps)
             for key, value in settings.items()
@@ -84,7 +84,7 @@ class Config(Section):
         }
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump())
+        return tomli_w.dumps(self.model_dump(exclude_none=True))  # TOML has no None
 
     def differences(self, other: Self, among: Collection[str] | None = None) -> list[str]:
         """The settings that make `other` a different run, as 'key is ours, not theirs'."""

@@ -31,6 +31,7 @@ def piecewise(points: Sequence[tuple[int, float]]) -> Schedule:
 
 
 def linear(start: float, end: float, steps: int) -> Schedule:
+    """Changes by the same amount at every step, and reaches `end` after `steps`."""
     return piecewise([(0, start), (steps, end)])
 
 

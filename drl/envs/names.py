@@ -53,9 +53,9 @@ def import_requested(imports: Collection[str]) -> None:
         import_user_module(module)
 
 
-def was_requested(module: str) -> bool:
-    """Whether the user has asked for this module, and it was not merely imported by something else."""
-    return module in _requested_modules
+def requested_modules() -> list[str]:
+    """Those that the user has asked for, and that were not merely imported by something else."""
+    return sorted(_requested_modules)
 
 
 def not_permitted(name: str, module: str) -> UserError:

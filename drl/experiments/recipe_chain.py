@@ -1,21 +1,22 @@
 """A recipe with all that it extends."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from drl.algorithms import Algorithm
 from drl.algorithms.registry import algorithm_of, validate
-from drl.config.overrides import Settings
-from drl.config.plugins import PART_NAME
+from drl.config.overrides import Settings, from_assignments, merge
+from drl.config.plugins import PART_NAME, adopt_parts
 from drl.config.recipes import RECIPES, descriptions, find_recipe, is_built_in, read_toml, released_file, variants_of
+from drl.config.types import Section
 from drl.core.errors import UserError
 from drl.core.spelling import option, spells_flags
 
 # A file that is named after one of these would be taken for it, though no recipe may have that name.
-_WELL_KNOWN = ("sac", "td3", "ddpg", "trpo", "drq", "ddqn", "double-dqn", "dueling-dqn")
+_WELL_KNOWN = ("sac", "td3", "ddpg", "trpo", "ddqn", "double-dqn", "dueling-dqn")
 # For a user's algorithm that starts from no recipe.
 _BARE_DEFAULTS = {"steps": "100k", "num_envs": 1, "eval": {"every_steps": "20k"}, "checkpoint": {"every_steps": "100k"}}
 
@@ -99,9 +100,32 @@ def _parent(paths: list[Path], files: list[Settings]) -> Any:
     return algorithm_of(file).base_recipe if PART_NAME.fullmatch(str(name)) else name
 
 
-def with_defaults(recipe: Recipe, algorithm: type[Algorithm]) -> Recipe:
-    """A user's algorithm may have defaults of its own, which go between the built-in files and the user's."""
-    return recipe._replace(built_in=[*(recipe.built_in or [_BARE_DEFAULTS]), algorithm.defaults])
+def with_defaults(recipe: Recipe, algorithm: Any) -> Recipe:
+    """If `algorithm` names a user's, its defaults go between the built-in files and the user's. It names the run."""
+    if not (isinstance(algorithm, str) and PART_NAME.fullmatch(algorithm)):
+        return recipe
+    found = algorithm_of({"algorithm": algorithm})
+    defaults = adopt_parts(merge(_declared(found), *from_assignments(found.defaults)))
+    built_in = [*(recipe.built_in or [_BARE_DEFAULTS]), defaults]
+    if recipe.own:
+        return recipe._replace(built_in=built_in)
+    name = algorithm.partition(":")[2].lower()
+    return recipe._replace(name=name, built_in=[*built_in, {"recipe": name, "description": ""}])
+
+
+def _declared(section: type[Section]) -> Settings:
+    """The defaults in a user's class. A recipe would otherwise hide one such as `num_envs: int = 4`."""
+    users = [base for base in section.__mro__ if not base.__module__.startswith("drl.")]
+    defaults: Settings = {}
+    for name, field in section.model_fields.items():
+        if not any(name in inspect.get_annotations(base) for base in users):
+            continue
+        default = field.get_default(call_default_factory=True, validated_data={})
+        if not field.is_required() and default is not None:
+            defaults[name] = default.model_dump() if isinstance(default, Section) else default
+        elif isinstance(kind := field.annotation, type) and issubclass(kind, Section):
+            defaults[name] = _declared(kind)
+    return defaults
 
 
 def _named_after(path: Path) -> str | None:

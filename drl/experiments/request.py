@@ -32,11 +32,18 @@ class Request:
 
     def __init__(self, recipe: RecipeName, changes: Sequence[Settings], imports: Collection[str]) -> None:
         import_requested(imports)
+        if not isinstance(recipe, str | os.PathLike | type):
+            raise UserError(
+                f"A recipe is a name, a TOML file or an algorithm's class, and not a {type(recipe).__name__} object. "
+                "Give settings as keywords. To repeat a run, give its config.toml."
+            )
         is_algorithm = isinstance(recipe, type) or PART_NAME.fullmatch(os.fspath(recipe))
         changes = [adopt_parts(layer) for layer in [*([{"algorithm": recipe}] if is_algorithm else []), *changes]]
         self._changes = changes
         self._recipe_given = algorithm_of(changes[0]).base_recipe if is_algorithm else os.fspath(recipe)  # type: ignore[arg-type]
         files = read_recipe(self._recipe_given, None)
+        self._algorithm = merge(*files.built_in, *files.own, *changes).get("algorithm")
+        files = with_defaults(files, self._algorithm)
         typed, written = merge(*changes), merge(*files.built_in, *files.own)
         early = merge(written, typed)
         if (env := early.get("env")) is None:
@@ -78,13 +85,7 @@ class Request:
             saved = [file for file in recipe.own if "format" in file and file.get("init_from", "") != self._init_from]
             own = [file for file in recipe.own if file not in saved]
             recipe = recipe._replace(built_in=[*recipe.built_in, *saved], own=own)
-        if not PART_NAME.fullmatch(name := str(self._early.get("algorithm"))):
-            return recipe
-        recipe = with_defaults(recipe, algorithm_of(self._early))
-        if recipe.own:
-            return recipe
-        name = name.partition(":")[2].lower()  # the run is named after the user's algorithm
-        return recipe._replace(name=name, built_in=[*recipe.built_in, {"recipe": name, "description": ""}])
+        return with_defaults(recipe, self._algorithm)
 
     def with_seed(self, seed: int) -> Self:
         other = copy.copy(self)
@@ -107,8 +108,15 @@ class Request:
         return set(dotted(_flattened(self.recipe.own, sized_for, self._changes)))
 
     def idle_settings(self, config: Algorithm) -> dict[str, str]:
-        given = dotted(_flattened(self.recipe.handwritten, config.sized_for, self._changes))
-        return idle_settings(config, self.source.spaces, given)
+        """A file's value that only repeats the built-in recipe's is not counted, so a copy of a recipe works."""
+        recipes = [self.recipe.built_in]
+        if self.recipe.handwritten:
+            with suppress(UserError):  # there may be no recipe of that name for this environment
+                recipes.append(read_recipe(config.algorithm, self.source.families).built_in)
+        usual = [dotted(_flattened(files, config.sized_for, ())) for files in recipes]
+        written = dotted(_flattened(self.recipe.handwritten, config.sized_for, ()))
+        given = {key for key, value in written.items() if all(value != each.get(key) for each in usual)}
+        return idle_settings(config, self.source.spaces, given | set(dotted(merge(*self._changes))))
 
     def experiment(self, config: Algorithm) -> Experiment:
         """Made once, for all seeds."""

@@ -67,6 +67,8 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
+    """Plain gradient descent, with no momentum."""
+
     @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
         torch._foreach_sub_(self.parameters, torch._foreach_mul(self._with_decay(gradients), self._rate))

@@ -30,6 +30,8 @@ _SLOW_OPENING_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `drl.evaluate` returns. Each episode has its score in `returns`, unclipped, and its steps in `lengths`."""
+
     env: str
     protocol: str | None  # Atari scores are comparable only within one
     returns: list[float]
@@ -128,13 +130,8 @@ class Evaluator:
             device, threads = policy.device, machine.torch_threads(self._cores, policy.device, policy.network)
             count, needs_envs = min(episodes, self._parallel), watch is not None
         else:  # a function may remember its episode, so it plays one at a time
-            skip_waits, device, threads, count, needs_envs = (
-                False,
-                torch.device("cpu"),
-                torch.get_num_threads(),
-                1,
-                True,
-            )
+            device, threads = torch.device("cpu"), torch.get_num_threads()
+            skip_waits, count, needs_envs = False, 1, True
         played: list[Playing] = []
         playing: list[Playing] = []
         with (

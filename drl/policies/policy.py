@@ -189,6 +189,7 @@ class Policy:
         return cls(network, spaces, config, tree["steps"], tree["score"], followed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the weights and settings as a .safetensors file, which `drl.load` and `init_from` take."""
         write_tree(Path(path), "policy", self.to_tree())
 
     @classmethod

@@ -88,7 +88,7 @@ def group_seeds(histories: Sequence[History]) -> tuple[list[list[Group]], list[s
 
 
 def atari_suites(groups: Iterable[Group]) -> list[Suite]:
-    """Each game gives as many seeds as the one with the fewest, so that games weigh alike."""
+    """Every game contributes the same number of seeds. If one has only 3 finished runs, all use their first 3."""
     scored = [(group.runs[0], scores) for group in groups if (scores := group.normalised_scores) is not None]
     finished = [(run, scores) for run, scores in scored if len(scores)]
 

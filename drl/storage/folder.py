@@ -16,7 +16,7 @@ import filelock
 
 from drl.algorithms import Algorithm
 from drl.algorithms.registry import validate_saved
-from drl.config.plugins import named_parts
+from drl.config.plugins import home_of, named_parts
 from drl.config.recipes import read_toml
 from drl.core.errors import UserError
 from drl.core.formatting import format_number
@@ -117,9 +117,9 @@ def output_path(given: str | os.PathLike[str]) -> Path:
 
 
 def own_modules(config: Algorithm) -> list[str]:
-    """The user's, which the run's environment, network and loss come from."""
-    names = [config.env, config.eval_env, *named_parts(config.model_dump())]
-    return list(dict.fromkeys(filter(None, map(module_of, names))))
+    """The user's, which the run's environment, algorithm, network and loss come from."""
+    modules = [module_of(config.env), module_of(config.eval_env), *map(home_of, named_parts(config.model_dump()))]
+    return list(dict.fromkeys(filter(None, modules)))
 
 
 def command_for(command: str, path: Path, config: Algorithm, *options: str) -> str:

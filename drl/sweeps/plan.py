@@ -36,7 +36,7 @@ class Job:
     env_function: EnvFunction | None
     eval_env_function: EnvFunction | None
     modules: Collection[str]  # the user's, which the node must import
-    parts: dict[str, Callable[..., Any]]  # the user's networks and losses that were passed as objects
+    parts: dict[str, Callable[..., Any]]  # the user's algorithms, networks and losses that were passed as objects
     memory_bytes: int  # of the host's, to reserve for it; 0 if it has finished
     origin: Origin
     idle_settings: dict[str, str]  # of those that the user gave, with the reasons
