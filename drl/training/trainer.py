@@ -33,7 +33,6 @@ class Training:
         self._config, self._record, self._monitor = saver.config, saver.record, saver.monitor
         self._loop = saver.trainer.loop
         self._forecast = Forecast(self._config, self._loop.updates)
-        self._controls = Controls(saver.checked_policy, self._log, self._call_envs, self._stop)
         self._in_callback = self._salvaged = False
         self._calls_at_this_event, self._spare_bytes = 0, _KEPT_EVENT_BYTES
 
@@ -83,6 +82,8 @@ class Training:
         """Trains to the end. All that falls due is worked out from saved state, so a resume redoes what was cut."""
         config, record, loop, monitor = self._config, self._record, self._loop, self._monitor
         turns = iter(loop)
+        # As an attribute this would make a reference cycle, and keep the replay in memory after the run.
+        controls = Controls(self._saver.checked_policy, self._log, self._call_envs, self._stop)
         if record.mid_turn and not record.has_ended(config):
             monitor.add_episodes(next(turns))
         record.mid_turn = False
@@ -95,7 +96,7 @@ class Training:
             record.kept_at = steps
             is_last = record.has_ended(config) and steps > monitor.event_at
             if is_last or _due(config.log.every_steps, monitor.event_at, steps):
-                yield Event(steps, *monitor.take(steps, loop.take_metrics()), self._controls)
+                yield Event(steps, *monitor.take(steps, loop.take_metrics()), controls)
                 if record.stopped_by is not None:
                     self._evaluate_if_due(stop)
             if record.is_finished(config):
