@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+NUMPY_TYPES = (np.ndarray, np.generic)
 _SCALARS = {int, float, bool, str, bytes, type(None)}
 _ARRAY_KINDS = "biufcSUmM"  # no objects or records
 _DEEPEST = 8  # which also ends a container that holds itself
@@ -23,10 +24,12 @@ def from_json(text: str | bytes) -> Any:
     return json.loads(text, object_hook=_from_tagged)
 
 
-def plain_entries(mapping: Mapping[Any, Any], depth: int = 0) -> dict[Any, Any]:
-    """A deep copy, without the entries that are not plain. Tensors become arrays."""
+def plain_entries(mapping: Mapping[Any, Any], omitted: Any = _NOT_PLAIN, depth: int = 0) -> dict[Any, Any]:
+    """A deep copy, without the entries that are not plain or have the `omitted` key. Tensors become arrays."""
     copied = {}
     for key, value in mapping.items():
+        if key == omitted:
+            continue
         if type(key) is not str and (key := _plain_copy(key, depth)) is _NOT_PLAIN:
             continue
         if type(value) in _SCALARS or (value := _plain_copy(value, depth)) is not _NOT_PLAIN:
@@ -35,7 +38,7 @@ def plain_entries(mapping: Mapping[Any, Any], depth: int = 0) -> dict[Any, Any]:
 
 
 def _plain_copy(value: Any, depth: int) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, NUMPY_TYPES):
         return value.copy() if value.dtype.kind in _ARRAY_KINDS else _NOT_PLAIN
     if type(value) in _SCALARS:
         return value
@@ -44,7 +47,7 @@ def _plain_copy(value: Any, depth: int) -> Any:
     if depth == _DEEPEST:
         return _NOT_PLAIN
     if isinstance(value, Mapping):
-        return plain_entries(value, depth + 1)
+        return plain_entries(value, depth=depth + 1)
     if isinstance(value, list | deque | tuple | set):
         items = [_plain_copy(item, depth + 1) for item in value]
         kind = tuple if isinstance(value, tuple) else set if isinstance(value, set) else list
@@ -56,7 +59,7 @@ def _plain_copy(value: Any, depth: int) -> Any:
 
 def _tagged(value: Any) -> Any:
     """JSON has no tuples, sets, bytes or arrays, and only text as keys."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _ARRAY_KINDS:
+    if isinstance(value, NUMPY_TYPES) and value.dtype.kind in _ARRAY_KINDS:
         array = np.asarray(value)
         contents = [array.dtype.str, array.shape, base64.b64encode(array.tobytes()).decode()]
         return {"array" if isinstance(value, np.ndarray) else "scalar": contents}

@@ -58,7 +58,7 @@ class GymVector(VectorEnv):
             else:
                 observation, rewards[i], dead, cut, mask, info = read_step(env.step(action))
                 if dead or cut:
-                    terminated[i], truncated[i], self.final_infos[i] = dead, cut, plain_entries(info)
+                    terminated[i], truncated[i], self.final_infos[i] = dead, cut, plain_entries(info, MASK_KEY)
                     if "episode" in info:
                         scores = np.full(count, np.nan) if scores is None else scores
                         scores[i] = episode_score(info, np.nan)

@@ -12,6 +12,7 @@ from drl.envs.gym import Env
 from drl.envs.names import FUNCTION_PREFIX, without_checksum
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
+from drl.envs.wrappers.layers import without_order_check
 from drl.envs.wrappers.own_generators import OwnGenerators
 from drl.problems.maze import Maze
 
@@ -56,7 +57,7 @@ class EnvSource(ABC):
     def repeatable(self) -> Env:
         """One whose seed also decides what it draws from the global generators."""
         runs_users_code = self.name.startswith(FUNCTION_PREFIX) or not self.has_plain_resets
-        return OwnGenerators(self.single()) if runs_users_code else self.single()
+        return OwnGenerators(self.single()) if runs_users_code else without_order_check(self.single())
 
     def several(self, count: int) -> list[Env]:
         with ExitStack() as opened:

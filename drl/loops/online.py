@@ -154,11 +154,11 @@ class _Player:
             self.waiting = None
             journal.append(decision[2])
             score, length, last = score + reward, length + 1, terminated or truncated
-            following = None if terminated else decide(observation, every if mask is None else legal_actions(mask))
-            learn(trail, decision, max(-1.0, min(1.0, reward)) if clips else reward, following, last)
-            decision = None if last else following
+            next_decision = None if terminated else decide(observation, every if mask is None else legal_actions(mask))
+            learn(trail, decision, max(-1.0, min(1.0, reward)) if clips else reward, next_decision, last)
+            decision = None if last else next_decision
             if last:
-                episodes.append(Episode(number, episode_score(info, score), length, plain_entries(info)))
+                episodes.append(Episode(number, episode_score(info, score), length, plain_entries(info, MASK_KEY)))
         self._decision, self._score, self._length = decision, score, length
         self._observation = copy.deepcopy(observation)  # environments may share the array, and write to it
         return episodes
@@ -183,7 +183,8 @@ class _Player:
     def _legal_actions(self, mask: Any) -> tuple[int, ...]:
         if mask is None:
             return self._every_action
-        if (legal := self._known_masks.get(key := np.asarray(mask).tobytes())) is None:
+        key = (mask if type(mask) is np.ndarray else np.asarray(mask)).tobytes()
+        if (legal := self._known_masks.get(key)) is None:
             if len(self._known_masks) >= _MOST_KNOWN_MASKS:
                 self._known_masks.clear()
             legal = self._known_masks[key] = tuple(self._spaces.read_mask(mask).nonzero()[0].tolist())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from drl.algorithms import Algorithm
-from drl.core.plain import from_json, to_json
+from drl.core.plain import NUMPY_TYPES, from_json, to_json
 from drl.core.records import Episode, State
 from drl.storage.events import EventLog
 from drl.training.event import Event
@@ -35,9 +35,9 @@ class Monitor:
         self._recent_scores: deque[float] = deque(resumed.get("recent_scores", ()), config.goal.episodes)
         self._info_tags: set[str] = set(resumed.get("info_tags", ()))
         self._has_warned = False
-        # The episodes of the next point of the curves. These have their curves' values in place of their info.
+        # The episodes of the next point of the curves: the last step, score, length and curves' values of each.
         self._unwritten = [
-            Episode(end, score, length, values[0] if values else _episode_values(score, length))
+            (end, score, length, values[0] if values else _episode_values(score, length))
             for end, score, length, *values in resumed.get("unwritten", ())
         ]
         episodes = from_json(resumed["episodes"].tobytes()) if "episodes" in resumed else []
@@ -66,31 +66,33 @@ class Monitor:
             end, score, length, _ = episode
             self._recent_scores.append(score)
             self._values.append(values := self._values_of(episode))
-            unwritten.append(Episode(end, score, length, values))
-            if end - unwritten[0].ended_at_step + unwritten[0].length >= gap:
+            unwritten.append((end, score, length, values))
+            first_end, _, first_length, _ = unwritten[0]
+            if end - first_end + first_length >= gap:
                 self.write_episodes()
                 unwritten.clear()
 
     def write_episodes(self) -> None:
         """One point for the episodes that have none yet."""
         if unwritten := self._unwritten:
-            values = _means(each.info for each in unwritten) if len(unwritten) > 1 else unwritten[0].info
-            self._log.scalars(unwritten[-1].ended_at_step, values)
+            ends, _, _, values = zip(*unwritten, strict=True)
+            self._log.scalars(ends[-1], _means(values) if len(values) > 1 else values[0])
 
     def _values_of(self, episode: Episode) -> dict[str, float]:
-        values = _episode_values(episode.score, episode.length)
-        if episode.info:
-            self._add_numbers(values, episode.info, "info/")
+        _, score, length, info = episode
+        values = _episode_values(score, length)
+        if info:
+            self._add_numbers(values, info, "info/")
         return values
 
     def _add_numbers(self, values: dict[str, float], info: dict[Any, Any], prefix: str) -> None:
         for key, value in info.items():
             if type(value) is not float:
-                if isinstance(value, np.ndarray | np.generic):
+                if isinstance(value, NUMPY_TYPES):
                     value = value.item() if value.size == 1 and value.dtype.kind in "biuf" else None
                 elif isinstance(value, dict) and key != "episode":  # a recorder's copy of the score and length
                     self._add_numbers(values, value, f"{prefix}{key}/")
-                if not isinstance(value, int | float):
+                if value is None or not isinstance(value, int | float):
                     continue
             if abs(value) <= _LARGEST_VALUE and ((tag := f"{prefix}{key}") in self._info_tags or self._admit(tag)):
                 values[tag] = float(value)

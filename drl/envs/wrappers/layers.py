@@ -32,3 +32,11 @@ def has_plain_resets(env: Env) -> bool:
     return type(env.unwrapped).__module__.startswith(plain_cores) and not any(
         is_users(layer) or hasattr(layer, "update_running_mean") for layer in layers(env)
     )
+
+
+def without_order_check(env: Env) -> Env:
+    """drl's loops always reset first. Gymnasium's check of that takes a twentieth of a tabular step."""
+    for layer in layers(env):
+        if isinstance(layer, gym.Wrapper) and type(layer.env) is gym.wrappers.OrderEnforcing:
+            layer.env = layer.env.env
+    return env
