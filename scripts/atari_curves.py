@@ -54,7 +54,7 @@ def draw(rows: list[dict[str, str]]) -> None:
             axes.plot(np.divide(DOPAMINE_STEPS, 1e6), scores, "o:", label=f"Dopamine's {agent}")
         axes.set(title=game.replace("_", " ").title(), xlim=(0, 2.1))
         axes.grid(alpha=0.3)
-    figure.axes[0].legend()
+    figure.legend(handles=figure.axes[0].lines, loc="outside upper center", ncols=3, frameon=False)
     figure.supxlabel("Millions of steps", fontsize="medium")
     figure.supylabel("Score in training", fontsize="medium")
     figure.savefig(PICTURE, dpi=110)
