@@ -32,6 +32,7 @@ GAMES = ("breakout", "space_invaders", "qbert", "seaquest", "boxing", "enduro")
 FAST_ROWS = {f"fast-{game}": partial(scores, ["dqn-fast"], [game], 1) for game in GAMES}
 ROWS = {
     **FAST_ROWS,
+    "drq-breakout": partial(scores, ["drq"], ["BreakoutNoFrameskip-v4"], 1),
     "ppo-breakout": partial(scores, ["ppo"], ["BreakoutNoFrameskip-v4"], 1, steps="500k"),
     "cartpole-seeds": partial(scores, ["dqn"], ["CartPole-v1"], 5, episodes=100),
     "rollout-scores": partial(scores, ROLLOUT_RECIPES, ["CartPole-v1"], 5),
