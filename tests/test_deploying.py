@@ -192,7 +192,7 @@ def test_onnx_acts_as_the_agent_does_at_any_batch_size(env, recipe, settings):
     masks[~masks.any(1), -1] = True
 
     for size, masked in [(1, False), (7, True), (100, False), (100, True)]:
-        masked &= not policy.spaces.continuous
+        masked &= policy.spaces.actions.takes_masks
         given = parts_of(observations[:size]) | ({"mask": masks[:size]} if masked else {})
         names = [output.name for output in session.get_outputs()]
         for name, computed in zip(names, session.run(None, given), strict=True):

@@ -18,6 +18,7 @@ from drl.config.overrides import from_assignments
 from drl.core import schedules
 from drl.core.records import Transitions
 from drl.experiments.request import Request
+from drl.ops.distributions import Categorical
 from drl.ops.value_losses import squared_loss
 from drl.runtime.tape import Tape
 from drl.storage.trees import read_tree, write_tree
@@ -33,7 +34,7 @@ TORCH_OPTIMIZERS = sorted(
 def new_agent(kind, make_optimizer, **options):
     torch.manual_seed(0)
     encoder = nets.MLP(nets.Flatten([3]), [4], tanh=True)
-    network = nets.ActorCriticNetwork(encoder, 2) if kind is ActorCritic else nets.QNetwork(encoder, 2)
+    network = nets.ActorCriticNetwork(encoder, Categorical(2)) if kind is ActorCritic else nets.QNetwork(encoder, 2)
     own = {DQN: {"batch_size": ROWS, "loss": squared_loss}, PQN: {"epsilon": schedules.constant(0)}, ActorCritic: {}}
     return kind(network, make_optimizer(network), **own[kind], **options)
 

@@ -19,6 +19,7 @@ from drl.core.errors import NumericalError
 from drl.envs import GymVector, ResumableEnvs, find_env
 from drl.loops import RolloutLoop
 from drl.memory import Rollout
+from drl.ops.distributions import Categorical
 from drl.policies.evaluation import Evaluator
 
 IN_ONE_PROCESS = [recipe for recipe in ROLLOUT_RECIPES if recipe != "a3c"]
@@ -41,7 +42,7 @@ class Spy(ActorCritic):
     """Values every state at its step number, and keeps what it is given in place of learning."""
 
     def __init__(self):
-        network = nets.ActorCriticNetwork(nets.Flatten([3]), 3, bias=False)
+        network = nets.ActorCriticNetwork(nets.Flatten([3]), Categorical(3), bias=False)
         network.critic.weight.data[:] = torch.tensor([0, 0, 1])
         super().__init__(network, nets.SGD(network.parameters(), 1), gamma=0.5, trace_decay=1)
         self.seen = []

@@ -55,8 +55,7 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
         normalised = settings.normalise_observations and self._sees_measurements(spaces)
         network = nets.ActorCriticNetwork(
             encoder,
-            spaces.num_actions,
-            continuous=spaces.continuous,
+            spaces.actions.distribution(),
             initial_std=settings.initial_std,
             critic=settings.baseline,
             critic_encoder=self.build_encoder(spaces) if apart else None,
@@ -104,7 +103,7 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
         yield from super().idle_rules(spaces)
         settings = self.actor_critic
         yield settings.loss != "clipped", "actor_critic.clip", f"with actor_critic.loss={settings.loss}"
-        yield not spaces.continuous, "actor_critic.initial_std", "with discrete actions"
+        yield not spaces.actions.distribution().num_stds, "actor_critic.initial_std", "with discrete actions"
         yield self.network in ("linear", "tabular"), "actor_critic.shared_encoder", f"with the network {self.network}"
         yield not settings.baseline, "actor_critic.value_weight actor_critic.shared_encoder", "without a baseline"
         standardisable = self._sees_measurements(spaces)

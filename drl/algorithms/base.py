@@ -188,7 +188,7 @@ class Algorithm(Config, ABC):
 
 
 def require_discrete_actions(settings: Settings, source: EnvSource) -> None:
-    if source.spaces.continuous:
+    if not source.spaces.actions.takes_masks:
         raise UserError(
             f"{settings['recipe']} needs a Discrete action space, and {source.name} has "
             f"{source.spaces.actions.space}. These take continuous actions: ppo, a2c, a3c and reinforce."

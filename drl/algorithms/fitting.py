@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 import torch
 
 from drl import nets
@@ -142,9 +141,7 @@ def _first_misfit(reasons: dict[str, str]) -> str:
 
 
 def _with_one_more_action(spaces: Spaces) -> Spaces:
-    count = spaces.num_actions + 1
-    actions = gym.spaces.Box(-1, 1, (count,)) if spaces.continuous else gym.spaces.Discrete(count)
-    return Spaces(spaces.observation, actions, spaces.channels_last)
+    return Spaces(spaces.observation, spaces.actions.with_one_more(), spaces.channels_last)
 
 
 def _values_in_new_units(start: StartingPoint, taken: State, wanted: State, same_task: bool) -> State:

@@ -62,8 +62,7 @@ class StartingPoint:
 
     def has_actions_of(self, settings: Settings, spaces: Spaces) -> bool:
         """Whether each action means the same in both, as far as that can be known."""
-        ours, theirs = ((one.continuous, one.num_actions, one.first_action) for one in (self.spaces, spaces))
-        return ours == theirs and not self.is_of_another_kind(settings)
+        return self.spaces.actions.layout == spaces.actions.layout and not self.is_of_another_kind(settings)
 
 
 def _id(settings: Settings) -> str:

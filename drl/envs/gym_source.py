@@ -156,5 +156,5 @@ def _own_limit(env: Env) -> int | None:
 
 
 def _action_names(env: Env, spaces: Spaces) -> Sequence[str]:
-    numbers = [str(spaces.first_action + action) for action in range(spaces.num_actions)]
+    numbers = spaces.actions.names()
     return getattr(env.unwrapped, "action_names", _TOY_TEXT_ACTIONS.get(type(env.unwrapped).__name__, numbers))

@@ -101,7 +101,7 @@ class ResumableEnvs:
         journal = self._journal[int(replay_from.min()) - self._sends - 1 :]
         return {
             "rng": self._rng.bit_generator.state,
-            "journal": np.array(journal, np.float32 if self.envs.spaces.continuous else np.int32),
+            "journal": np.array(journal, self.envs.spaces.actions.stored_dtype),
             "sends": self._sends,
             "seeds": self._seeds.copy(),
             "seeded_at": self._seeded_at.copy(),
@@ -130,7 +130,6 @@ class ResumableEnvs:
         carried = json.loads(state.get("carried", "null")) or [None] * self.envs.num_envs
 
         # The batch moves in step, so an environment with a short journal plays idly until its seed is due.
-        everyone = np.arange(self.envs.num_envs)
         first_send = self._sends - len(self._journal) + 1
         for send, actions in enumerate(self._journal, first_send):
             mask = self.envs.recv().mask
@@ -147,10 +146,7 @@ class ResumableEnvs:
                 if any_true(cut := lost & (self._seeded_at < send)):
                     self._reseed(cut)
                 seeds = np.where(self._seeded_at == send, self._seeds, NO_SEED)
-            seeded = seeds != NO_SEED
-            if not self.envs.spaces.continuous:
-                actions = np.where(seeded | mask[everyone, actions], actions, mask.argmax(1))
-            self.envs.send(actions, seeds)
+            self.envs.send(self.envs.spaces.actions.made_legal(actions, mask | (seeds != NO_SEED)[:, None]), seeds)
             yield
         for call in self._calls.to_repeat():
             self.envs.call(call)

@@ -104,7 +104,7 @@ class EnvSource(ABC):
         # A function counts as the registered environment that it wraps.
         env_id = without_checksum(self.name).removeprefix(FUNCTION_PREFIX).rpartition(":")[2]
         own = "maze" if self.maze is not None and "layout" in self.options else _OWN_FAMILIES.get(env_id)
-        return [*filter(None, [own]), "continuous" if self.spaces.continuous else self.spaces.kind]
+        return [*filter(None, [own]), self.spaces.actions.family or self.spaces.kind]
 
 
 def shortened(limit: int, max_steps: int | None) -> int:

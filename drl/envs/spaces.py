@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from drl.core.errors import UserError
-from drl.core.records import Array, any_true
-from drl.envs.actions import UNBOUNDED, ContinuousActions, read_actions
+from drl.core.records import Array
+from drl.envs.actions import UNBOUNDED, read_actions
 from drl.envs.observations import flattener, has_channels_last, read_array, read_state
 
 MAX_STATES = 10_000_000
@@ -28,7 +28,7 @@ class Spaces:
     - vector: everything else, flattened, with discrete parts one-hot.
 
     Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32.
-    `num_actions` counts discrete actions, or the dimensions of continuous ones.
+    `actions` is the action space's `Actions`. `num_actions` counts discrete choices, or continuous dimensions.
     `channels_last` says how the environment lays out an image, where its shape should not decide.
     """
 
@@ -38,8 +38,7 @@ class Spaces:
 
     def __init__(self, observation: gym.Space[Any], action: gym.Space[Any], channels_last: bool | None = None) -> None:
         self.observation, self.actions = observation, read_actions(action)
-        self.continuous = isinstance(self.actions, ContinuousActions)
-        self.num_actions, self.first_action = self.actions.count, self.actions.first
+        self.num_actions, self.read_mask = self.actions.count, self.actions.read_mask
         self._description: dict[str, Any] = {"observation": _describe(observation), "action": _describe(action)}
         if isinstance(action, spaces.Box):  # its bounds are part of the policy, so each is kept
             self._description["action"] |= {"low": action.low.tolist(), "high": action.high.tolist()}
@@ -47,7 +46,7 @@ class Spaces:
         self.scale, self.channels_last = 1.0, False
         self.kind, self.dtype = "vector", np.float32
         self._flatten = flattener(observation)
-        self.observes_mask = has_mask_key(observation) and not self.continuous
+        self.observes_mask = has_mask_key(observation) and self.actions.takes_masks
 
         if isinstance(observation, spaces.Discrete):
             self.kind, self.shape, self.dtype = "discrete", (1,), np.int64
@@ -106,30 +105,6 @@ class Spaces:
         if isinstance(space, spaces.Discrete):
             return np.array([read_state(observation, int(space.start), int(space.n))], np.int64)
         return self._flatten(observation)
-
-    def read_mask(self, mask: Any) -> Array:
-        """An action mask as booleans. `None` allows every action."""
-        if mask is None:
-            return np.ones(self.num_actions, bool)
-        try:
-            given = np.asarray(mask)
-        except ValueError as error:
-            raise UserError(
-                f"An action mask is one flat list of {self.num_actions} flags, not {mask!r:.100}."
-            ) from error
-        legal = given.astype(bool)
-        if legal.shape != (self.num_actions,):
-            raise UserError(
-                f"Expected an action mask of shape ({self.num_actions},), but got {legal.shape}. "
-                "A wrapper that changes the actions must give a mask of its own."
-            )
-        if given.tobytes() != legal.tobytes() and any_true(given != legal):  # the first test is the quicker
-            raise UserError(
-                f"An action mask holds True or 1 for a legal action and False or 0 for the rest, not {mask!r:.100}."
-            )
-        if not np.count_nonzero(legal):
-            raise UserError("The action mask allows no action. End the episode there, or allow one.")
-        return legal
 
     def matches(self, other: Self) -> bool:
         """Whether a network made for one fits the other. The bounds of observations do not matter."""

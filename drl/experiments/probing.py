@@ -150,10 +150,7 @@ def _random_play(env: Env, spaces: Spaces) -> Iterator[TimeStep]:
     step = envs.reset([0])
     while True:
         yield step
-        if envs.spaces.continuous:
-            step = envs.step(rng.normal(0, 0.5, (1, envs.spaces.num_actions)))
-        else:
-            step = envs.step([rng.choice(np.flatnonzero(step.mask[0]))])
+        step = envs.step(spaces.actions.random(step.mask, rng))
 
 
 def _in_brief(step: TimeStep) -> list[float]:

@@ -114,6 +114,7 @@ class _Player:
         self._clip_rewards, self._carried = clip_rewards, CarriedState(env)
         self._known_masks: dict[bytes, tuple[int, ...]] = {}
         self._every_action = tuple(range(spaces.num_actions))
+        self._for_env = spaces.actions.for_env(np.arange(spaces.num_actions))
         self._seed, self._journal = 0, list[int]()
         self._calls, self._steps_before_journal = CallLog(), 0
         # While the environment is called: the step's number, the episodes that have ended, and the one under way.
@@ -139,7 +140,7 @@ class _Player:
             call.on([self.env])
 
     def play(self, step_numbers: range) -> list[Episode]:
-        step, first_action, legal_actions = self.env.step, self._spaces.first_action, self._legal_actions
+        step, for_env, legal_actions = self.env.step, self._for_env, self._legal_actions
         decide, learn, trail, journal = self._agent.decide, self._agent.learn, self._trail, self._journal
         decision, score, length, every = self._decision, self._score, self._length, self._every_action
         observation, episodes, clips = self._observation, list[Episode](), self._clip_rewards
@@ -150,7 +151,7 @@ class _Player:
                 self.waiting = None
                 decision, score, length = decide(observation, legal_actions(info.get(MASK_KEY))), 0.0, 0
             self.waiting = number, episodes, decision, score, length, observation
-            observation, reward, terminated, truncated, mask, info = read_step(step(decision[2] + first_action))
+            observation, reward, terminated, truncated, mask, info = read_step(step(for_env[decision[2]]))
             self.waiting = None
             journal.append(decision[2])
             score, length, last = score + reward, length + 1, terminated or truncated
@@ -216,14 +217,14 @@ class _Player:
         if self._steps_before_journal and self._calls:
             self.env.reset(seed=self._seed)  # the older calls found an environment that had been reset
         self._carried.restore(carried := json.loads(state.get("carried", "null")))
-        ended, score, first_action = True, 0.0, self._spaces.first_action
+        ended, score = True, 0.0
         for number, action in enumerate(self._journal):
             self._repeat_calls(number)
             if ended:
                 (_, info), score = self.env.reset() if number else self._carried.reset(self._seed), 0.0
             if action not in self._legal_actions(info.get(MASK_KEY)):
                 break
-            observation, reward, terminated, truncated, _, info = read_step(self.env.step(action + first_action))
+            observation, reward, terminated, truncated, _, info = read_step(self.env.step(self._for_env[action]))
             self._observation = copy.deepcopy(observation)  # a call may write to the environment's array
             ended, score = terminated or truncated, score + reward
         else:

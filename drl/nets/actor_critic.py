@@ -12,13 +12,13 @@ from drl.nets.encoders.basic import Encoder, encode
 from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
 from drl.nets.policy_network import PolicyNetwork
-from drl.ops.distributions import Categorical, Distribution, Gaussian
+from drl.ops.distributions import Distribution
 
 
 class ActorCriticNetwork(PolicyNetwork):
     """Two linear heads. The critic's is on `critic_encoder` if there is one, and shares the actor's otherwise.
 
-    With `continuous` actions the policy is a Gaussian whose standard deviation is learned, and alike in all states.
+    `distribution` is the action space's. A Gaussian's standard deviations are learned, and alike in all states.
     With `normalise_rewards` values are in units of `reward_scale(network)`. Without a `critic` they are all 0.
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
@@ -26,9 +26,8 @@ class ActorCriticNetwork(PolicyNetwork):
     def __init__(
         self,
         encoder: Encoder,
-        num_actions: int,
+        distribution: Distribution,
         *,
-        continuous: bool = False,
         initial_std: float = 1.0,
         critic: bool = True,
         critic_encoder: Encoder | None = None,
@@ -38,14 +37,14 @@ class ActorCriticNetwork(PolicyNetwork):
         bfloat16: bool = False,
     ) -> None:
         super().__init__()
-        self.distribution: Distribution = Gaussian if continuous else Categorical
-        self.output_names = ("action", *["value"] * critic, *["probabilities"] * (not continuous))
+        self.distribution, stds = distribution, distribution.num_stds
+        self.output_names = ("action", *["value"] * critic, *["probabilities"] * (not stds))
         self.observations = observations
         self.reward_sums = RunningMoments() if normalise_rewards else None
         self.encoder, self.critic_encoder = encoder, critic_encoder
-        self.actor = Dense(encoder.features, num_actions, bias)
+        self.actor = Dense(encoder.features, distribution.size, bias)
         self.critic = Dense((critic_encoder or encoder).features, 1, bias) if critic else None
-        self.log_std = nn.Parameter(torch.full((num_actions,), math.log(initial_std))) if continuous else None
+        self.log_std = nn.Parameter(torch.full((stds,), math.log(initial_std))) if stds else None
         self._bfloat16 = bfloat16
         for parameter in self.actor.parameters():
             parameter.detach().mul_(0.01)  # the first policy is close to uniform, whatever it sees
@@ -65,7 +64,7 @@ class ActorCriticNetwork(PolicyNetwork):
         if "value" in self.output_names:
             outputs["value"] = values[:, 0] * (1 if self.reward_sums is None else self.reward_sums.root_mean_square())
         if "probabilities" in self.output_names:
-            outputs["probabilities"] = parameters.softmax(1)
+            outputs["probabilities"] = self.distribution.probabilities(parameters)
         return outputs
 
     def best_actions(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -4,7 +4,8 @@ Actions are drawn on the host, from NumPy's generators. What is learned from wor
 """
 
 import math
-from typing import TypeAlias, TypeVar
+from abc import ABC, abstractmethod
+from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -18,8 +19,45 @@ Rows = TypeVar("Rows", Array, Tensor)
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
-class Categorical:
+class Distribution(ABC):
+    """Its methods take parameters in shape [batch, parameter].
+
+    Attributes:
+        size: How many of the parameters depend on the observation.
+        num_stds: How many log standard deviations follow those. A distribution without any has `probabilities`.
+    """
+
+    num_stds = 0
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    @abstractmethod
+    def restrict(self, parameters: Tensor, mask: Tensor, /) -> Tensor:
+        """The parameters of the distribution over the legal actions only."""
+
+    @abstractmethod
+    def log_prob_and_entropy(self, parameters: Tensor, actions: Tensor, /) -> tuple[Tensor, Tensor]:
+        """Both in nats, and in shape [batch]."""
+
+    @abstractmethod
+    def mode(self, parameters: Tensor, /) -> Tensor:
+        """The most probable actions."""
+
+    @abstractmethod
+    def sample(self, parameters: Array, rng: np.random.Generator, /) -> Array: ...
+
+    def probabilities(self, parameters: Tensor, /) -> Tensor:
+        """Of each choice, in the shape of the mask."""
+        raise NotImplementedError
+
+
+class Categorical(Distribution):
     """The parameters are one logit for each action."""
+
+    @staticmethod
+    def probabilities(logits: Tensor) -> Tensor:
+        return logits.softmax(1)
 
     @staticmethod
     def restrict(logits: Tensor, mask: Tensor) -> Tensor:
@@ -39,8 +77,11 @@ class Categorical:
         return (logits + rng.gumbel(size=logits.shape)).argmax(1)
 
 
-class Gaussian:
+class Gaussian(Distribution):
     """The parameters are the mean of each dimension, and then the logarithm of each standard deviation."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.num_stds = size
 
     @staticmethod
     def restrict(parameters: Tensor, mask: Tensor) -> Tensor:
@@ -61,6 +102,3 @@ class Gaussian:
     def sample(parameters: Array, rng: np.random.Generator) -> Array:
         mean = Gaussian.mode(parameters)
         return mean + np.exp(parameters[:, mean.shape[1] :]) * rng.standard_normal(mean.shape, np.float32)
-
-
-Distribution: TypeAlias = type[Categorical] | type[Gaussian]

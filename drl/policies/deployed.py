@@ -1,9 +1,7 @@
 """A policy as one module, from the environment's own observations to its own actions, for exporters to trace."""
 
-import torch
 from torch import Tensor, nn
 
-from drl.envs.actions import ContinuousActions
 from drl.policies.batches import MASK_PART, encode_parts, observation_parts
 from drl.policies.policy import Policy
 
@@ -24,10 +22,6 @@ class Deployed(nn.Module):
         outputs = self.network.predict(encode_parts(self._spaces, parts, ":" in self._config.network), mask)
         if self.followed:
             return {"action": self.followed(parts, mask)["action"], **outputs}
-        return outputs | {"action": self._for_env(outputs["action"])} if "action" in outputs else outputs
-
-    def _for_env(self, chosen: Tensor) -> Tensor:
-        if not isinstance(actions := self._spaces.actions, ContinuousActions):
-            return chosen + actions.first
-        centre, radius, low, high = map(torch.tensor, (actions.centre, actions.radius, actions.low, actions.high))
-        return torch.minimum(torch.maximum(centre + radius * chosen, low), high).reshape(-1, *actions.space.shape)
+        if "action" in outputs:
+            return outputs | {"action": self._spaces.actions.for_export(outputs["action"])}
+        return outputs

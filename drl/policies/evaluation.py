@@ -73,7 +73,7 @@ def evaluation_settings(policy: Policy | None, **changes: Any) -> Eval:
 
 
 def require_playable(epsilon: float, spaces: Spaces) -> None:
-    if epsilon and spaces.continuous:
+    if epsilon and not spaces.actions.takes_masks:
         raise UserError("eval.epsilon is for discrete actions. For noise in continuous ones, use eval.sample.")
 
 

@@ -91,7 +91,7 @@ def _agrees(model: "ModelProto", module: Deployed, size: int) -> bool:
 def _trace(module: Deployed, policy: Policy) -> "ModelProto":
     parts = _sample_batch(module, _TRACED_BATCH)
     is_bare_game = policy.config.protocol != "none" and atari_game(policy.config.env)  # a wrapper may add masks
-    masked = not (policy.spaces.continuous or policy.is_random or is_bare_game)
+    masked = policy.spaces.actions.takes_masks and not (policy.is_random or is_bare_game)
     mask = torch.ones(_TRACED_BATCH, policy.spaces.num_actions, dtype=torch.bool) if masked else None
     batch = {0: torch.export.Dim("batch")}
     try:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 
 from drl.core.errors import UserError
@@ -23,7 +22,7 @@ class ActionFunction:
     def __init__(self, function: Callable[..., Any], spaces: Spaces) -> None:
         self._function, self._space, self._takes_mask = function, spaces.actions.space, False
         with suppress(TypeError, ValueError):  # some built-in functions have no signature
-            self._takes_mask = "mask" in inspect.signature(function).parameters and not spaces.continuous
+            self._takes_mask = "mask" in inspect.signature(function).parameters and spaces.actions.takes_masks
         self.spaces = spaces
         if isinstance(self._space, Box):  # with no bounds, its actions reach the environment unscaled and unclipped
             unbounded = Box(-np.inf, np.inf, self._space.shape, self._space.dtype.type)
@@ -32,12 +31,6 @@ class ActionFunction:
     def choose(self, observation: Any, mask: Array) -> Array:
         """As a batch of one action, in the form that `spaces.actions` takes."""
         given = self._function(observation, mask=mask.copy()) if self._takes_mask else self._function(observation)
-        actions = self.spaces.actions
         with suppress(TypeError, ValueError):
-            numbers = np.asarray(given.numpy(force=True) if isinstance(given, torch.Tensor) else given)
-            if numbers.dtype.kind in "biuf" and np.isfinite(numbers).all():
-                if self.spaces.continuous:
-                    return numbers.reshape(1, actions.count)
-                if (number := numbers.item() - actions.first) in range(actions.count):
-                    return np.array([number], np.int64)
+            return self.spaces.actions.from_env(given)
         raise UserError(f"The function must return one action in {self._space}, but it returned {given!r:.100}.")

@@ -10,13 +10,13 @@ from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import EnvSource, Spaces
+from drl.envs.actions import Actions
 from drl.envs.ale.atari import emulator_seed
 from drl.envs.gym import Env, require_separate
 from drl.envs.spaces import MASK_KEY
 from drl.envs.vector import NO_SEED
 from drl.envs.wrappers.conventions import episode_score, read_step
 from drl.memory import FrameStack
-from drl.ops.masks import epsilon_greedy
 from drl.policies.waiting import WaitDetector, skip_greedy_cycles
 
 
@@ -34,12 +34,12 @@ class Playing:
         self.given: Any = None  # the observation as a Gymnasium environment gave it
         self._waits = WaitDetector() if skip_waits else None
 
-    def action(self) -> Array:
+    def action(self, actions: Actions) -> Array:
         """The chosen action, or with probability epsilon a random one."""
         assert self.chosen is not None
         self._taken = self.chosen
-        if self._epsilon:
-            self._taken = epsilon_greedy(self.chosen, self.mask[None], self._epsilon, self.rng)
+        if self._epsilon and self.rng.random() < self._epsilon:
+            self._taken = actions.random(self.mask[None], self.rng)
         return self._taken
 
     def record(self, reward: float, terminated: bool, truncated: bool) -> None:
@@ -102,7 +102,7 @@ class GymSlots:
                 observation, info = self._reset(episode)
                 mask = info.get(MASK_KEY)
             else:
-                outcome = env.step(spaces.actions.for_env(episode.action())[0])
+                outcome = env.step(spaces.actions.for_env(episode.action(spaces.actions))[0])
                 observation, reward, terminated, truncated, mask, info = read_step(outcome)
                 episode.record(reward, terminated, truncated)
             if episode.over:
@@ -144,7 +144,7 @@ class EmulatorSlots:
         frame_shape, dtype = self._groups[0].frame_shape, source.spaces.dtype
         self._frames = np.zeros((count, *frame_shape), dtype)
         self._stack = FrameStack(count, frame_shape, source.stack, dtype)
-        self._all_legal = source.spaces.read_mask(None)
+        self._actions, self._all_legal = source.spaces.actions, source.spaces.read_mask(None)
 
     def advance(self, episodes: Sequence[Playing]) -> None:
         count = self.count
@@ -155,7 +155,7 @@ class EmulatorSlots:
             if episode.chosen is None:
                 seeds[episode.slot] = emulator_seed(np.random.default_rng(episode.seed))
             else:
-                actions[episode.slot] = episode.action().item()
+                actions[episode.slot] = episode.action(self._actions).item()
 
         first = seeds != NO_SEED
         running = [(envs, share) for envs, share in zip(self._groups, self._shares, strict=True) if any(in_use[share])]

@@ -93,7 +93,8 @@ class _Panel:
             bars = sorted(sorted(bars, key=lambda bar: -bar[2])[:room])
         lines = [(f"Step {episode.length:,}", f"Score {format_number(episode.score, trim=True)}"), (title, "")]
         for row, (action, number, share) in enumerate(bars, len(lines)):
-            top, chosen = _MARGIN + row * _ROW_HEIGHT, not self._policy.spaces.continuous and action == episode.chosen
+            top = _MARGIN + row * _ROW_HEIGHT
+            chosen = self._policy.spaces.actions.takes_masks and action == episode.chosen
             end = _MARGIN + share * (right - _MARGIN)
             pen.rectangle((_MARGIN, top, end, top + _ROW_HEIGHT - 3), _CHOSEN_BAR if chosen else _BAR)
             lines.append((str(self._names[action])[:18], format_number(number, decimals=3)))
@@ -109,7 +110,7 @@ class _Panel:
         outputs = {
             name: rows[0] for name, rows in policy.outputs(episode.observation[None], episode.mask[None]).items()
         }
-        if policy.spaces.continuous:
+        if not policy.spaces.actions.takes_masks:
             assert episode.chosen is not None
             title, numbers = "Action", np.ravel(policy.spaces.actions.for_env(episode.chosen))
             shares = (episode.chosen[0].clip(-1, 1) + 1) / 2

@@ -46,7 +46,7 @@ def show(
     policy.require_fit(source)
     if source.name == "drl/Bicycle-v0" and not isinstance(run, Policy):
         return _show_bicycle(RunFolder(run), policy, source, plot)
-    if not source.spaces.discrete_sizes or source.spaces.continuous:
+    if not source.spaces.discrete_sizes or source.spaces.actions.shape:
         raise UserError(f"Only discrete states and actions have a table, and {source.name} has {source.spaces}.")
     labels, encoded = _all_states(source.spaces)
     with closing(source.single()) as instance:

@@ -40,7 +40,7 @@ def follow(act: Callable[[Any, Any], Any] | None, spaces: Spaces, observation: A
     assert act is not None, "a random policy always explores"
     mask = np.zeros(spaces.num_actions, bool)
     mask[list(legal)] = True
-    return act(observation, mask) - spaces.first_action
+    return int(spaces.actions.from_env(act(observation, mask))[0])
 
 
 def print_update(source: EnvSource, predicts: bool, update: classic.Update) -> None:

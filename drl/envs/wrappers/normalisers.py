@@ -68,10 +68,7 @@ def _play(env: Env, seed: int) -> int:
     envs, rng = GymVector([env]), np.random.default_rng(seed)
     step = envs.reset([seed])
     while step.length[0] < _TRIAL_STEPS and not step.last[0]:
-        if envs.spaces.continuous:
-            step = envs.step(rng.normal(0, 0.5, (1, envs.spaces.num_actions)))
-        else:
-            step = envs.step([np.flatnonzero(step.mask[0])[-1 if seed == 2 else 0]])
+        step = envs.step(envs.spaces.actions.random(step.mask, rng))
     return int(step.length[0])
 
 
