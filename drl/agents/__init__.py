@@ -8,10 +8,13 @@ from drl.agents.exploration import EpsilonGreedy, HeldExploration
 from drl.agents.pqn import PQN
 from drl.agents.replay_agent import ReplayAgent
 from drl.agents.rollout_agent import RolloutAgent
+from drl.agents.twin_critics import SAC, TD3, TwinCriticAgent
 
 __all__ = [
     "DQN",
     "PQN",
+    "SAC",
+    "TD3",
     "ActorCritic",
     "Agent",
     "EpsilonGreedy",
@@ -22,4 +25,5 @@ __all__ = [
     "ReplayAgent",
     "RolloutAgent",
     "Sarsa",
+    "TwinCriticAgent",
 ]

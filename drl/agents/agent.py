@@ -9,7 +9,7 @@ from drl.agents.descent import AnyOptimizer, learning_rates, parameters_of, set_
 from drl.agents.metrics import LOGGED, Metrics
 from drl.agents.state import attributes_state, load_attributes
 from drl.core.errors import UserError
-from drl.core.records import Array, State
+from drl.core.records import Array, State, Transitions
 from drl.core.schedules import Schedule
 from drl.nets import Optimizer, PolicyNetwork
 from drl.nets.modes import Modes
@@ -95,6 +95,18 @@ class Agent:
         is_built_in = type(self).__module__.startswith("drl.")
         named = ((name, value) for name, value in vars(self).items() if not (is_built_in and name.startswith("_")))
         return {name: value for name, value in named if id(value) not in layers} | {"_metrics": self._metrics}
+
+
+def with_checked_reward(batch: Transitions[Tensor]) -> Transitions[Tensor]:
+    """A subclass's `update` may have added a bonus to the rewards."""
+    if batch.reward.shape != batch.discount.shape:
+        raise UserError(
+            f"batch.reward must keep the shape {tuple(batch.discount.shape)}, not {tuple(batch.reward.shape)}. "
+            "A bonus needs one number for each transition."
+        )
+    if batch.reward.dtype != batch.discount.dtype:  # a bonus from NumPy makes it float64
+        batch = batch._replace(reward=batch.reward.to(batch.discount.dtype))
+    return batch
 
 
 def with_auxiliary(losses: Tensor, auxiliary: Tensor | None) -> Tensor:

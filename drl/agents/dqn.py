@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drl.agents.agent import with_auxiliary
+from drl.agents.agent import with_auxiliary, with_checked_reward
 from drl.agents.descent import AnyOptimizer, descend
 from drl.agents.exploration import EpsilonGreedy
 from drl.agents.replay_agent import ReplayAgent
 from drl.agents.reward_scaling import ReturnRange, RewardScaling
-from drl.core.errors import UserError
 from drl.core.records import Array, TimeStep, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.memory import Replay
@@ -136,13 +135,7 @@ class DQN(ReplayAgent):
         Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
         An egocentric encoder needs the `previous_actions`, which led to the observations.
         """
-        if batch.reward.shape != batch.discount.shape:
-            raise UserError(
-                f"batch.reward must keep the shape {tuple(batch.discount.shape)}, not {tuple(batch.reward.shape)}. "
-                "A bonus needs one number for each transition."
-            )
-        if batch.reward.dtype != batch.discount.dtype:  # a bonus from NumPy makes it float64
-            batch = batch._replace(reward=batch.reward.to(batch.discount.dtype))
+        batch = with_checked_reward(batch)
         with self._modes.acting(), self.target.modes.acting():
             targets = self._targets(batch, noise, None if fractions is None else fractions[1])
         with self._modes.learning():

@@ -1,9 +1,9 @@
-"""Measures rewards while DQN plays, so that it learns alike whether they are millionths or millions."""
+"""Measures rewards on their way to a replay, so that an agent learns alike whether they are millionths or millions."""
 
 from collections.abc import Sequence
 
 from drl.core.records import Array, State
-from drl.nets import CategoricalHead, QNetwork
+from drl.nets import CategoricalHead, QNetwork, TwinCriticNetwork
 
 # A rare reward is at most this many units. Steady rewards of one unit add up to as many at γ 0.99.
 _LARGEST_REWARD_UNITS = 100
@@ -51,8 +51,11 @@ class RewardScaling:
     moves their categorical heads' atoms too.
     """
 
-    def __init__(self, networks: Sequence[QNetwork], return_range: ReturnRange | None = None) -> None:
+    def __init__(
+        self, networks: Sequence[QNetwork | TwinCriticNetwork], return_range: ReturnRange | None = None
+    ) -> None:
         self._networks, self._range = networks, return_range
+        self._with_atoms = [network for network in networks if return_range and isinstance(network, QNetwork)]
         self._unit = self._total = 0.0
         self._count = 0
         self._is_loaded = False
@@ -97,7 +100,7 @@ class RewardScaling:
             before = self._range.reach
             self._range.observe(envs, listed, terminal, first)
             if self._range.reach > before:
-                for network in self._networks:
+                for network in self._with_atoms:
                     network.move_atoms(self._range.reach / self._unit, keep_values)
 
     def _reconsider_unit(self, largest: float) -> None:
@@ -110,7 +113,7 @@ class RewardScaling:
         before, self._unit = self._unit, typical if differs else self._doubted_unit
         for network in self._networks if self._unit != before else ():
             network.change_unit(self._unit, keep_values=False)
-            if self._range:
+            if self._range and isinstance(network, QNetwork):
                 network.move_atoms(self._range.reach / before, keep_values=False)
         if self._range:
             self._range.reach *= self._unit / before

@@ -7,6 +7,7 @@ from drl.algorithms.dqn import DQNAlgorithm
 from drl.algorithms.pqn import PQNAlgorithm
 from drl.algorithms.replay import ReplayAlgorithm, ReplayUpdateSettings
 from drl.algorithms.rollout import RolloutAlgorithm
+from drl.algorithms.twin_critics import SACAlgorithm, TD3Algorithm
 from drl.config.types import ScheduleSetting, Section
 
 __all__ = [
@@ -20,7 +21,9 @@ __all__ = [
     "ReplayUpdateSettings",
     "Resources",
     "RolloutAlgorithm",
+    "SACAlgorithm",
     "ScheduleSetting",
     "Section",
+    "TD3Algorithm",
     "Trainer",
 ]

@@ -52,7 +52,7 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> nets.ActorCriticNetwork:
         settings, encoder = self.actor_critic, self.build_encoder(spaces)
         apart = settings.baseline and not settings.shared_encoder and any(True for _ in encoder.parameters())
-        normalised = settings.normalise_observations and self._sees_measurements(spaces)
+        normalised = settings.normalise_observations and self.sees_measurements(spaces)
         network = nets.ActorCriticNetwork(
             encoder,
             spaces.actions.distribution(),
@@ -68,11 +68,6 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
             for head in filter(None, (network.actor, network.critic)):
                 head.weight.detach().zero_()
         return network
-
-    def _sees_measurements(self, spaces: Spaces) -> bool:
-        """Bytes and one-hot vectors have a known scale, and grids have edges in the environment's own units."""
-        floats = spaces.kind == "vector" and spaces.dtype == np.float32 and not spaces.discrete_sizes
-        return floats and self.features.kind == "raw"
 
     def build_agent(self, spaces: Spaces, device: torch.device) -> ActorCritic:
         return ActorCritic(**self.agent_arguments(spaces, device))
@@ -106,7 +101,7 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
         yield not spaces.actions.distribution().num_stds, "actor_critic.initial_std", "with discrete actions"
         yield self.network in ("linear", "tabular"), "actor_critic.shared_encoder", f"with the network {self.network}"
         yield not settings.baseline, "actor_critic.value_weight actor_critic.shared_encoder", "without a baseline"
-        standardisable = self._sees_measurements(spaces)
+        standardisable = self.sees_measurements(spaces)
         yield not standardisable, "actor_critic.normalise_observations", "unless the input is a vector of floats"
 
     @model_validator(mode="after")

@@ -181,7 +181,7 @@ class Algorithm(Config, ABC):
     @model_validator(mode="after")
     def _shared_settings_apply(self) -> Self:
         if self.eval.sample and not self.can_sample:
-            raise ValueError("eval.sample is for policy gradients. Q agents have eval.epsilon")
+            raise ValueError("eval.sample is for policy gradients and sac. Q agents have eval.epsilon")
         if self.life_loss_ends_episode and self.protocol == "none":
             raise ValueError("life_loss_ends_episode is for deep agents on Atari")
         return self
@@ -191,5 +191,5 @@ def require_discrete_actions(settings: Settings, source: EnvSource) -> None:
     if not source.spaces.actions.takes_masks:
         raise UserError(
             f"{settings['recipe']} needs a Discrete action space, and {source.name} has "
-            f"{source.spaces.actions.space}. These take continuous actions: ppo, a2c, a3c and reinforce."
+            f"{source.spaces.actions.space}. These take continuous actions: sac, td3, ppo, a2c, a3c and reinforce."
         )

@@ -108,8 +108,22 @@ class DeepAlgorithm(Algorithm):
             with torch.device("meta"):  # to learn its size without allocating it
                 needed = training_bytes(self.initial_network(spaces))
             machine.require_memory("network", needed, machine.free_host_bytes(), "model.hidden")
-        bfloat16 = self.convolves and devices.uses_bfloat16(self.machine.precision, device, spaces)
+        gains = self.gains_from_bfloat16(spaces, device)
+        bfloat16 = self.has_bfloat16_layers and devices.uses_bfloat16(self.machine.precision, device, gains)
         return self.initial_network(spaces, bfloat16).to(device)
+
+    @property
+    def has_bfloat16_layers(self) -> bool:
+        """Whether any layer of the network can train in bfloat16."""
+        return self.convolves
+
+    def gains_from_bfloat16(self, spaces: Spaces, device: torch.device) -> bool:
+        return devices.convolutions_gain_from_bfloat16(device, spaces)
+
+    def sees_measurements(self, spaces: Spaces) -> bool:
+        """Bytes and one-hot vectors have a known scale, and grids have edges in the environment's own units."""
+        floats = spaces.kind == "vector" and spaces.dtype == np.float32 and not spaces.discrete_sizes
+        return floats and self.features.kind == "raw"
 
     @property
     def first_learning_rate(self) -> float:
@@ -125,10 +139,14 @@ class DeepAlgorithm(Algorithm):
         build, keys = _OPTIMIZERS[self.optimizer.kind]
         return build(parameters, self.first_learning_rate, **self.optimizer.model_dump(include=keys))
 
+    def optimised_parameters(self, network: Any) -> list[Tensor]:
+        """Those that the agent's `optimizer` gets."""
+        return list(network.parameters())
+
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
         """The keywords that the algorithm's agent is built with, for a subclass of that agent to pass on."""
         network = self.network_on(spaces, device)
-        optimizer = self.build_optimizer(list(network.parameters()))
+        optimizer = self.build_optimizer(self.optimised_parameters(network))
         if not (follows_schedule := self.first_learning_rate in learning_rates(optimizer)):
             logging.getLogger("drl").warning(
                 "build_optimizer chose a learning rate of its own, so optimizer.learning_rate is not used. "
@@ -203,7 +221,7 @@ class DeepAlgorithm(Algorithm):
         yield not self.convolves, "model.centre_filters", network
         yield own, "features.scale features.edges features.bounds features.tiles features.tilings", network
         yield own and kind in ("boxes", "tiles"), "features.kind", network
-        yield not self.convolves and self.machine.precision == "bfloat16", "machine.precision", network
+        yield not self.has_bfloat16_layers and self.machine.precision == "bfloat16", "machine.precision", network
         yield self.protocol == "none", "envs.share_frames", "away from Atari"
         for key in ("eps", "betas"):
             is_idle = key not in _OPTIMIZERS[self.optimizer.kind][1]

@@ -44,16 +44,20 @@ def fastest_device() -> torch.device:
     return torch.device(next(usable))
 
 
-def uses_bfloat16(precision: str, device: torch.device, spaces: Spaces) -> bool:
-    """For a CNN. `auto` takes it where the hardware has it, and on a CPU only for large images of bytes."""
+def convolutions_gain_from_bfloat16(device: torch.device, spaces: Spaces) -> bool:
+    """On a CPU they do only for large images of bytes."""
+    return device.type != "cpu" or (spaces.dtype == np.uint8 and math.prod(spaces.shape) >= _FEWEST_BFLOAT16_PIXELS)
+
+
+def uses_bfloat16(precision: str, device: torch.device, gains: bool) -> bool:
+    """`auto` takes it where the hardware has it and the network `gains` from it."""
     if device.type == "cpu":
-        is_large = spaces.dtype == np.uint8 and math.prod(spaces.shape) >= _FEWEST_BFLOAT16_PIXELS
-        native = is_large and torch.cpu.get_capabilities().get("avx512_bf16", False)
+        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
     else:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "bfloat16" and device.type == "cuda" and not native:
         raise UserError("This GPU has no bfloat16 arithmetic. Use machine.precision=auto.")
-    return precision == "bfloat16" or (precision == "auto" and native)
+    return precision == "bfloat16" or (precision == "auto" and native and gains)
 
 
 @cache

@@ -15,7 +15,7 @@ from drl.core.records import State
 from drl.envs import Spaces
 
 _VALUE_LAYERS = ("head.", "critic.")
-_REWARD_STATISTICS = ("unit", "reward_sums.", "returns.support", "returns.edges")
+_REWARD_STATISTICS = ("unit", "log_temperature", "reward_sums.", "returns.support", "returns.edges")
 _POLICY_LAYERS = ("encoder.", "returns.", "head.", "actor.", "log_std")
 _FIRST_LAYERS = ("encoder.layers.0", "critic_encoder.layers.0")
 _FROZEN_COUNT = 1e12  # a normaliser that has seen so many numbers no longer moves
@@ -90,7 +90,7 @@ def fit_weights(
         converted += _under(saved, "observations.")
     fresh = [name for name in parameters if name not in taken]
     # Our networks never read a layer that a user has attached for an auxiliary loss. A subclass may.
-    is_ours = type(network) in (nets.QNetwork, nets.ActorCriticNetwork)
+    is_ours = type(network) in (nets.QNetwork, nets.ActorCriticNetwork, nets.TwinCriticNetwork)
     acting = _under(parameters, *_POLICY_LAYERS) if is_ours else [n for n in parameters if not n.startswith("critic")]
     return Fit(
         weights=taken,

@@ -16,6 +16,7 @@ from drl.algorithms.classic import algorithm as classic
 from drl.algorithms.dqn import DQNAlgorithm
 from drl.algorithms.drq import DrQAlgorithm
 from drl.algorithms.pqn import PQNAlgorithm
+from drl.algorithms.twin_critics import SACAlgorithm, TD3Algorithm
 from drl.config.overrides import Settings, explain_value, key_of
 from drl.config.plugins import OPTION_TABLES, PART_NAME, locate
 from drl.config.schema import dotted
@@ -27,6 +28,8 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "dqn": DQNAlgorithm,
     "drq": DrQAlgorithm,
     "pqn": PQNAlgorithm,
+    "sac": SACAlgorithm,
+    "td3": TD3Algorithm,
     "reinforce": ActorCriticAlgorithm,
     "a2c": ActorCriticAlgorithm,
     "ppo": ActorCriticAlgorithm,
@@ -43,6 +46,8 @@ _OUR_NAMES = {
     "lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay",
     "total_timesteps": "steps", "n_envs": "num_envs", "buffer_size": "capacity", "learning_starts": "warmup_steps",
     "ent_coef": "entropy_weight", "vf_coef": "value_weight", "net_arch": "hidden",
+    "tau": "target_mix", "train_freq": "update_every_steps", "gradient_steps": "update_every_steps",
+    "policy_delay": "actor_every_updates", "target_entropy": "entropy_per_dimension", "action_noise": "explore_std",
 }  # fmt: skip
 
 

@@ -97,6 +97,8 @@ class ReplayAlgorithm(DeepAlgorithm):
             spaces.frame_shape(stack),
             spaces.dtype,
             spaces.num_actions,
+            action_shape=spaces.actions.shape,
+            action_dtype=spaces.actions.stored_dtype,
             num_envs=self.num_envs,
             stack=stack,
             n_step=n_step,
@@ -119,8 +121,10 @@ class ReplayAlgorithm(DeepAlgorithm):
         return self.update_settings.batch_size * activation_bytes(network, spaces.shape, spaces.dtype)
 
     def _replay_bytes(self, source: EnvSource) -> int:
-        spaces = source.spaces
-        step_bytes = Replay.bytes_per_step(spaces.frame_shape(source.stack), spaces.dtype, spaces.num_actions)
+        spaces, actions = source.spaces, source.spaces.actions
+        step_bytes = Replay.bytes_per_step(
+            spaces.frame_shape(source.stack), spaces.dtype, spaces.num_actions, actions.shape, actions.stored_dtype
+        )
         return self.replay.capacity * step_bytes
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:

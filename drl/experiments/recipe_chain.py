@@ -16,7 +16,7 @@ from drl.core.errors import UserError
 from drl.core.spelling import option, spells_flags
 
 # A file that is named after one of these would be taken for it, though no recipe may have that name.
-_WELL_KNOWN = ("sac", "td3", "ddpg", "trpo", "ddqn", "double-dqn", "dueling-dqn")
+_WELL_KNOWN = ("ddpg", "trpo", "ddqn", "double-dqn", "dueling-dqn")
 # For a user's algorithm that starts from no recipe.
 _BARE_DEFAULTS = {"steps": "100k", "num_envs": 1, "eval": {"every_steps": "20k"}, "checkpoint": {"every_steps": "100k"}}
 

@@ -23,6 +23,9 @@ class Replay:
 
     Frames live on `device`. The few bytes that go with each stay on the host, where drawing a batch is cheap
     and overlaps with the emulators. So `sample_indices` and `describe` run on the host, and `gather` on the device.
+
+    `num_actions` is the width of a mask. Each action is stored in `action_shape` and `action_dtype`, and is sampled
+    as int64 if it is whole numbers.
     """
 
     def __init__(
@@ -32,6 +35,8 @@ class Replay:
         dtype: DTypeLike,
         num_actions: int,
         *,
+        action_shape: Sequence[int] = (),
+        action_dtype: DTypeLike = np.int32,
         num_envs: int = 1,
         stack: int = 1,
         n_step: int = 1,
@@ -59,8 +64,9 @@ class Replay:
         self._host_frames = self._frames.numpy() if self._frames.is_cpu else None
         self._stack_shape = (-1, stack * frame_shape[0], *frame_shape[1:])
         self._words = as_words(self._frames)
-        self._columns = _columns(self.capacity, num_actions)
-        self.row_bytes = self.bytes_per_step(frame_shape, dtype, num_actions)
+        self._columns = _columns(self.capacity, num_actions, action_shape, action_dtype)
+        self._sampled_action_dtype = action_dtype if np.issubdtype(action_dtype, np.floating) else np.int64
+        self.row_bytes = self.bytes_per_step(frame_shape, dtype, num_actions, action_shape, action_dtype)
         self._rows_per_block = max(1, BLOCK_BYTES // self.row_bytes)
 
     @staticmethod
@@ -69,10 +75,15 @@ class Replay:
         return num_envs * (stack + n_step + 1)
 
     @staticmethod
-    def bytes_per_step(frame_shape: Sequence[int], dtype: DTypeLike, num_actions: int) -> int:
-        return math.prod(frame_shape) * np.dtype(dtype).itemsize + sum(
-            c.nbytes for c in _columns(1, num_actions).values()
-        )
+    def bytes_per_step(
+        frame_shape: Sequence[int],
+        dtype: DTypeLike,
+        num_actions: int,
+        action_shape: Sequence[int] = (),
+        action_dtype: DTypeLike = np.int32,
+    ) -> int:
+        columns = _columns(1, num_actions, action_shape, action_dtype).values()
+        return math.prod(frame_shape) * np.dtype(dtype).itemsize + sum(column.nbytes for column in columns)
 
     def __len__(self) -> int:
         return min(self.written, self.capacity)
@@ -121,13 +132,13 @@ class Replay:
             columns["reward"][window], columns["terminal"][window], first, self._gamma
         )
         ends = (starts + steps * self._num_envs) % self.capacity
-        action = columns["action"][window[0]].astype(np.int64)
+        action = columns["action"].take(window[0], axis=0).astype(self._sampled_action_dtype)
         masks = columns["mask"].take(ends, axis=0), columns["mask"].take(starts, axis=0)
         return Transitions(self._stack_rows(starts), action, reward, discount, self._stack_rows(ends), *masks)
 
     def previous_actions(self, starts: Array) -> Array:
         """The actions that led to those rows. At the start of an episode it is the one that was ignored."""
-        return self._columns["action"][starts % self.capacity].astype(np.int64)
+        return self._columns["action"][starts % self.capacity].astype(self._sampled_action_dtype)
 
     def gather(self, drawn: Transitions[Tensor]) -> Transitions[Tensor]:
         """Swaps row numbers for frames. It may be captured, and must run before the next `add`."""
@@ -216,11 +227,11 @@ class Replay:
         return {"frames": self._frames[rows].numpy(force=True), **columns}
 
 
-def _columns(rows: int, num_actions: int) -> dict[str, Array]:
+def _columns(rows: int, num_actions: int, action_shape: Sequence[int], action_dtype: DTypeLike) -> dict[str, Array]:
     return {
         "mask": np.zeros((rows, num_actions), bool),
         # The next three describe the step that led to the row.
-        "action": np.zeros(rows, np.int32),
+        "action": np.zeros((rows, *action_shape), action_dtype),
         "reward": np.zeros(rows, np.float32),
         "terminal": np.zeros(rows, bool),
         # Steps since the episode began, counted no further than the stack's depth.

@@ -13,6 +13,7 @@ from drl.nets.policy_network import PolicyNetwork
 from drl.nets.q_heads import CategoricalHead, HistogramHead, ImplicitHead, QuantileHead, ScalarHead
 from drl.nets.q_network import QNetwork, ValueNetwork
 from drl.nets.target import TargetNetwork
+from drl.nets.twin_critics import TwinCriticNetwork, TwinCritics
 
 __all__ = [
     "MLP",
@@ -41,6 +42,8 @@ __all__ = [
     "RunningMoments",
     "ScalarHead",
     "TargetNetwork",
+    "TwinCriticNetwork",
+    "TwinCritics",
     "ValueNetwork",
     "he_initialise",
     "make_noisy",

@@ -35,6 +35,14 @@ class RunningMoments(nn.Module):
         return torch.addcmul(self.variance, self.mean, self.mean).sqrt().clamp(min=_SMALLEST_SIZE)
 
 
+class ScaleFreeMoments(RunningMoments):
+    """Standardises alike in any units: its floor under the variance is only what rounding the mean would give."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        variance = torch.addcmul(self.variance, self.mean, self.mean, value=1e-12).clamp(min=_SMALLEST_SIZE**2)
+        return ((values - self.mean) * variance.rsqrt()).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+
 def reward_scale(network: nn.Module) -> float:
     """The unit in which a network's last layer gives values."""
     sums = getattr(network, "reward_sums", None)

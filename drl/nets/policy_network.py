@@ -31,4 +31,4 @@ class PolicyNetwork(nn.Module):
 
     def sample_actions(self, observations: Tensor, mask: Tensor | None, rngs: Sequence[np.random.Generator]) -> Array:
         """Actions drawn from the policy's distribution, each with its own generator."""
-        raise UserError("Only policy gradients can sample their actions.")
+        raise UserError("Only policy gradients and sac can sample their actions.")
