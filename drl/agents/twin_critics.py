@@ -29,8 +29,8 @@ class TwinCriticAgent(ReplayAgent):
         optimizer: Of the parameters that are not among `network.actor_parameters()`.
         actor_optimizer: Of those that are.
         batch_size: Transitions in each gradient step.
-        actor_every_updates: The actor takes a gradient step after so many of the critics'.
-        target_mix: The share of the way that the target network moves after each of the critics' steps.
+        actor_every_updates: The actor takes one gradient step for so many of the critics'.
+        target_mix: The share of the way that the target network moves after each of the actor's steps.
         random_steps: For so many environment steps at first, actions are uniformly random.
         normalise_rewards: Keeps the network's `unit` near a typical reward.
         learning_rate: Of both optimisers, at each environment step.
@@ -97,7 +97,7 @@ class TwinCriticAgent(ReplayAgent):
 
     def draw_for_update(self, replay: Replay, starts: Array, rng: np.random.Generator) -> dict[str, Array]:
         """A captured function cannot count its calls, so one more argument marks the actor's turn."""
-        is_actors_turn = (self.updates + 1) % self._actor_every_updates == 0
+        is_actors_turn = self.updates % self._actor_every_updates == 0
         return {name: self._draw_noise(len(starts), rng) for name in ["noise", *["actor_noise"] * is_actors_turn]}
 
     def _draw_noise(self, count: int, rng: np.random.Generator) -> Array:
@@ -118,7 +118,7 @@ class TwinCriticAgent(ReplayAgent):
         noise: Tensor | None = None,
         actor_noise: Tensor | None = None,
     ) -> Tensor | None:
-        """One gradient step for the critics, and then, given `actor_noise`, one for the actor.
+        """One gradient step for the critics, and given `actor_noise`, one for the actor and a move of the target.
 
         `noise` is for the next actions. Both are standard normal, in the shape of `batch.action`.
         Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
@@ -126,7 +126,7 @@ class TwinCriticAgent(ReplayAgent):
         assert noise is not None, "pass on the keywords that draw_for_update gave"
         network, batch, is_actors_turn = self.network, with_checked_reward(batch), actor_noise is not None
         with torch.no_grad(), self._modes.acting(), self.target.modes.acting():
-            if network.observations is not None:
+            if is_actors_turn and network.observations is not None:
                 network.observations.observe(batch.observation)
             inputs = network.standardise(batch.observation)
             next_values = self.next_values(network.standardise(batch.next_observation), noise)
@@ -139,7 +139,7 @@ class TwinCriticAgent(ReplayAgent):
                 actor = partial(self._actors_objective, inputs, features, actor_noise, shares)
                 (actor_losses,) = descend(self.actor_optimizer, actor, self._max_gradient_norm, measure=False)
                 self._metrics.add(torch.stack([q.mean(), losses.mean(), *norm, actor_losses.mean()]))
-        self.target.sync()
+                self.target.sync()
         return None if weights is None else (q - targets).abs().mean(0)
 
     def _critics_objective(

@@ -21,7 +21,7 @@ _LOWEST_LOG_STD, _HIGHEST_LOG_STD = -5.0, 2.0
 class TwinDense(nn.Module):
     """Two linear layers as one batched product, at the precision of its input: [2, batch, input] to [2, batch, output].
 
-    `weight` is in shape [2, input, output]. Both start with the weights of the two `layers`.
+    `weight` is in shape [2, input, output], and starts as that of the two `layers`. One batch uses the first alone.
     """
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
@@ -33,6 +33,8 @@ class TwinDense(nn.Module):
         weight, bias = self.weight, self.bias
         if len(inputs) == 1:
             weight, bias = weight[:1], bias[:1]
+        if weight.shape[2] == 1:  # on a CPU, a batched product with one column takes five times as long
+            return (inputs * weight.mT).sum(2, keepdim=True) + bias
         return torch.baddbmm(bias.to(inputs.dtype), inputs, weight.to(inputs.dtype))
 
 
