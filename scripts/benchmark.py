@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import classic, dqn, interfaces, quick, results, rollouts, scores
+from benchmarks import classic, continuous, dqn, interfaces, quick, results, rollouts, scores
 from benchmarks.processes import command_seconds, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,6 +37,7 @@ def rows(device: str) -> dict[str, Callable[[], str]]:
         for name, work in rollouts.WORKS.items()
         if device in work.rollouts
     }
+    speeds |= {recipe: partial(continuous.compare, recipe, device) for recipe in ("sac", "td3")}
     speeds |= {"rainbow": partial(dqn.rainbow_beside_dqn, device), "pong": partial(dqn.pong_to_18, device)}
     if device == "cuda":
         return {"tests": gpu_tests, **speeds, **apart(scores.GPU_ROWS)}
@@ -44,7 +45,7 @@ def rows(device: str) -> dict[str, Callable[[], str]]:
         "help": lambda: f"{statistics.median(command_seconds('--help') for _ in range(9)):.2f} s",
         **apart({"replay": dqn.full_replay, "priorities": dqn.priorities}),
         **speeds,
-        **apart(classic.ROWS | interfaces.ROWS | results.ROWS | scores.ROWS),
+        **apart(classic.ROWS | interfaces.ROWS | results.ROWS | scores.ROWS | continuous.SCORE_ROWS),
     }
 
 

@@ -31,9 +31,12 @@ SMALL = {
 SMALL_CNN = {"model.channels": [4, 4, 4]}
 
 ROLLOUT_RECIPES = ("reinforce", "a2c", "a3c", "ppo", "pqn")
+CONTINUOUS_RECIPES = ("sac", "td3")
 
 
 def small(recipe):
+    if recipe in CONTINUOUS_RECIPES:
+        return {key.replace("dqn", recipe): value for key, value in SMALL.items() if key != "dqn.target_sync_steps"}
     if recipe not in ROLLOUT_RECIPES:
         return SMALL
     shared = {key: value for key, value in SMALL.items() if not key.startswith(("dqn", "replay"))}

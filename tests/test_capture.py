@@ -51,6 +51,14 @@ CASES = [
     ),
     ("pong", {**ATARI, "recipe": "ppo", "set": {"envs.groups": 2}}),
     ("Pendulum-v1", {"recipe": "ppo", "set": {}}),
+    (
+        "Pendulum-v1",
+        {
+            "recipe": "sac",
+            "set": {"model.hidden": [8, 8], "machine.precision": "bfloat16", "sac.update_every_steps": 8},
+        },
+    ),
+    ("Pendulum-v1", {"recipe": "td3", "set": {"replay.prioritised": True, "td3.update_every_steps": 8}}),
     (Corridor, {"recipe": "reinforce", "num_envs": 2, "set": {"rollout.steps": 2}}),
     ("drl/Maze-v0", {"recipe": "pqn", "set": {"env_options.observation": "picture"}}),
     (

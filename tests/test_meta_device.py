@@ -3,6 +3,7 @@
 import pytest
 import torch
 from meta_gpu import MetaGpu
+from support import CONTINUOUS_RECIPES
 from toy_envs import FakeAle
 
 import drl
@@ -38,6 +39,8 @@ def train_and_resume(gpu, recipe, env, settings=()):
     if issubclass(family(recipe), DQNAlgorithm):
         small |= {"dqn.warmup_steps": 30, "replay.capacity": 100, "dqn.batch_size": 4}
         small |= {"dqn.update_every_steps": 2, "dqn.target_sync_steps": 8}
+    elif recipe in CONTINUOUS_RECIPES:
+        small |= {f"{recipe}.warmup_steps": 30, f"{recipe}.batch_size": 4, f"{recipe}.update_every_steps": 1}
     else:
         small |= {"rollout.steps": 4, "rollout.epochs": 1, "rollout.minibatches": 1, "rollout.wait_steps": 0}
         small |= {"actor_critic.baseline": True} if recipe == "reinforce" else {}
@@ -51,8 +54,8 @@ def train_and_resume(gpu, recipe, env, settings=()):
 
 
 @pytest.mark.parametrize("recipe", DEEP_RECIPES)
-def test_every_deep_recipe_on_atari(gpu, recipe):
-    train_and_resume(gpu, recipe, "PongNoFrameskip-v4")
+def test_every_deep_recipe(gpu, recipe):
+    train_and_resume(gpu, recipe, "Pendulum-v1" if recipe in CONTINUOUS_RECIPES else "PongNoFrameskip-v4")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from math import inf
 from pathlib import Path
 
 import pytest
+from support import CONTINUOUS_RECIPES
 
 from drl.config.recipes import RECIPES, descriptions, earlier_releases, read_toml
 from drl.config.schema import dotted
@@ -37,9 +38,10 @@ COPIED_FOR = {"atari": "PongNoFrameskip-v4", "discrete": "FrozenLake-v1", "defau
 
 @pytest.mark.parametrize("family", COPIED_FOR)
 def test_a_copy_of_a_built_in_file_is_the_same_recipe(family, monkeypatch):
-    source = find_env(env := COPIED_FOR[family], {}, None)
-    monkeypatch.setattr("drl.experiments.request.find_env", lambda *_: source)  # an emulator is slow to open
+    sources = {env: find_env(env, {}, None) for env in (COPIED_FOR[family], "Pendulum-v1")}
+    monkeypatch.setattr("drl.experiments.request.find_env", lambda env, *_: sources[env])  # an emulator is slow to open
     for path in RECIPES.glob(f"*/{family}.toml"):
+        env = "Pendulum-v1" if path.parent.name in CONTINUOUS_RECIPES else COPIED_FOR[family]
         shutil.copy(path, "mine.toml")
         request = Request("mine.toml", [{"env": env}], ())
         config = request.resolve()

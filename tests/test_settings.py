@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROLLOUT_RECIPES, ROOT
+from support import CONTINUOUS_RECIPES, ROLLOUT_RECIPES, ROOT
 
 import drl
 from drl.algorithms.registry import BUILT_IN, known_keys, validate
@@ -104,6 +104,7 @@ def test_a_name_picks_the_file_that_suits_the_env(env, network, capacity):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_every_recipe_resolves_and_survives_a_round_trip(recipe, device):
     env = "PongNoFrameskip-v4" if recipe in ("dqn", "dqn-nature", "drq", "pong") else "MountainCar-v0"
+    env = "Pendulum-v1" if recipe in CONTINUOUS_RECIPES else env
     config = resolve(f"sized_for={device}", recipe=recipe, env=env)
     Path("config.toml").write_text(config.to_toml())
     assert resolve(recipe="config.toml", env=None) == config == validate(config.model_dump())

@@ -1,4 +1,4 @@
-"""DQN beside Stable-Baselines3, and beside the emulator's own limit."""
+"""DQN beside Stable-Baselines3 and SBX, and beside the emulator's own limit."""
 
 import json
 import statistics
@@ -54,10 +54,8 @@ def drl_speed(work: Work, device: str, recipe: str = "dqn") -> float:
     return speeds.drl_speed(recipe, work.env, settings, work.untimed_steps(device), work.steps[device][0])
 
 
-def sb3_model(work: Work, device: str, *arguments: Any, **options: Any) -> Any:
-    from stable_baselines3 import DQN
-
-    return DQN(
+def peer_model(work: Work, device: str, peer: Any, *arguments: Any, **options: Any) -> Any:
+    return peer.DQN(
         *arguments,
         buffer_size=CAPACITY,
         learning_starts=WARMUP_STEPS,
@@ -97,9 +95,8 @@ def compare(work: Work, device: str) -> str:
     if not work.steps[device][1]:
         limit = in_new_process(emulator_speed, work.num_envs)
         return f"{ours:,.0f} steps/s, {ours / limit:.0%} of the emulator's {limit:,.0f}"
-    setups = [False] if work.env == PONG and work.num_envs == 1 else [False, True]
-    peer = partial(sb3_model, work, device), work.env, work.num_envs, work.untimed_steps(device), work.steps[device][1]
-    return speeds.ratio(ours, max(in_new_process(speeds.sb3_speed, *peer, other) for other in setups))
+    peer = partial(peer_model, work, device), work.env, work.num_envs, work.untimed_steps(device), work.steps[device][1]
+    return speeds.ratios(ours, speeds.time_peers(*peer, with_sbx=work.env != PONG))
 
 
 def rainbow_beside_dqn(device: str) -> str:

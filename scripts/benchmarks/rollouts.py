@@ -1,4 +1,4 @@
-"""PPO and A2C beside Stable-Baselines3, with the same settings."""
+"""PPO and A2C beside Stable-Baselines3, and PPO on small networks beside SBX, with the same settings."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -59,17 +59,16 @@ def drl_speed(work: Work, device: str) -> float:
     return speeds.drl_speed(work.recipe, work.env, settings, work.untimed_steps, timed)
 
 
-def sb3_model(work: Work, device: str, *arguments: Any, **options: Any) -> Any:
-    from stable_baselines3 import A2C, PPO
-
+def peer_model(work: Work, device: str, peer: Any, *arguments: Any, **options: Any) -> Any:
     options |= {"n_steps": work.rollout_steps, "device": device}
     if work.recipe == "a2c":
-        return A2C(*arguments, **options)
-    return PPO(*arguments, n_epochs=work.epochs, batch_size=work.batch // work.minibatches, **options)
+        return peer.A2C(*arguments, **options)
+    return peer.PPO(*arguments, n_epochs=work.epochs, batch_size=work.batch // work.minibatches, **options)
 
 
 def compare(work: Work, device: str) -> str:
     ours = in_new_process(drl_speed, work, device)
-    peer = partial(sb3_model, work, device), work.env, work.num_envs, work.untimed_steps
+    peer = partial(peer_model, work, device), work.env, work.num_envs, work.untimed_steps
     timed = work.batch * work.rollouts[device][1]
-    return speeds.ratio(ours, max(in_new_process(speeds.sb3_speed, *peer, timed, other) for other in (False, True)))
+    with_sbx = work.recipe == "ppo" and work.env != speeds.PONG  # it has no A2C
+    return speeds.ratios(ours, speeds.time_peers(*peer, timed, with_sbx))

@@ -1,11 +1,14 @@
-"""Steps per second of drl and of Stable-Baselines3, measured the same way whatever the algorithm."""
+"""Steps per second of drl, Stable-Baselines3 and SBX (its sibling in JAX), measured alike for every algorithm."""
 
+import importlib
 import json
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from benchmarks.processes import in_new_process
 
 PONG = "PongNoFrameskip-v4"
 
@@ -25,8 +28,13 @@ def drl_speed(recipe: str, env: str, settings: dict[str, Any], untimed: int, tim
     return (run.steps - start.step) / (ended - start.wall_time)
 
 
-def sb3_speed(make_model: Callable[..., Any], env: str, num_envs: int, untimed: int, timed: int, other: bool) -> float:
-    """`other` tries the other sensible set-up: subprocesses for Atari, and one thread for anything else."""
+def peer_speed(
+    package: str, make_model: Callable[..., Any], env: str, num_envs: int, untimed: int, timed: int, other: bool
+) -> float:
+    """`make_model` gets the imported package first. The untimed steps include SBX's compiling.
+
+    `other` tries the other sensible set-up: subprocesses for Atari, and one thread for anything else.
+    """
     import ale_py
     import torch
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
@@ -41,7 +49,8 @@ def sb3_speed(make_model: Callable[..., Any], env: str, num_envs: int, untimed: 
             torch.set_num_threads(1)
 
     with tempfile.TemporaryDirectory() as out:
-        model = make_model("CnnPolicy" if atari else "MlpPolicy", envs, tensorboard_log=out)
+        policy = "CnnPolicy" if atari else "MlpPolicy"
+        model = make_model(importlib.import_module(package), policy, envs, tensorboard_log=out)
         model.learn(untimed)
         first_step, began = model.num_timesteps, time.perf_counter()
         model.learn(timed, reset_num_timesteps=False)
@@ -51,5 +60,16 @@ def sb3_speed(make_model: Callable[..., Any], env: str, num_envs: int, untimed: 
     return speed
 
 
-def ratio(ours: float, theirs: float) -> str:
-    return f"{ours:,.0f} steps/s, {ours / theirs:.2f}× Stable-Baselines3's {theirs:,.0f}"
+def time_peers(
+    make_model: Callable[..., Any], env: str, num_envs: int, untimed: int, timed: int, with_sbx: bool
+) -> dict[str, float]:
+    """Each peer's speed, by its name. Stable-Baselines3 gets the better of its set-ups."""
+    work = make_model, env, num_envs, untimed, timed
+    setups = [False] if env == PONG and num_envs == 1 else [False, True]
+    peers = {"Stable-Baselines3": max(in_new_process(peer_speed, "stable_baselines3", *work, one) for one in setups)}
+    return peers | ({"SBX": in_new_process(peer_speed, "sbx", *work, False)} if with_sbx else {})
+
+
+def ratios(ours: float, peers: dict[str, float]) -> str:
+    beside = [f"{ours / theirs:.2f}× {name}'s {theirs:,.0f}" for name, theirs in peers.items()]
+    return ", ".join([f"{ours:,.0f} steps/s", *beside])
