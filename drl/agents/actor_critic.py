@@ -14,6 +14,7 @@ from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
 from drl.nets import ActorCriticNetwork
 from drl.nets.moments import reward_scale
+from drl.nets.recurrent import Memory
 from drl.ops.policy_losses import PolicyLoss, policy_gradient_loss
 from drl.ops.returns import lambda_returns
 from drl.ops.value_losses import squared_loss
@@ -82,16 +83,18 @@ class ActorCritic(RolloutAgent):
             "returns": returns,
         }
 
-    def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
-        objective = partial(self._objective, observations, weights, columns)
+    def update(self, observations: Tensor, weights: Tensor, *, memory: Memory | None = None, **columns: Tensor) -> None:
+        objective = partial(self._objective, observations, weights, memory, columns)
         with self._modes.learning():
             value, terms, log_prob, norm = descend(self.optimizer, objective, self._max_gradient_norm)
         with torch.no_grad():
             kl = 0.5 * (log_prob - columns["log_prob"]).square()  # to second order
             self._metrics.add(torch.cat([torch.cat([value[None], terms, kl[None]]) @ weights, norm[None]]))
 
-    def _objective(self, observations: Tensor, weights: Tensor, columns: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        parameters, value = self.network.heads(observations, columns["mask"])
+    def _objective(
+        self, observations: Tensor, weights: Tensor, memory: Memory | None, columns: dict[str, Tensor]
+    ) -> tuple[Tensor, ...]:
+        parameters, value = self.network.heads(observations, columns["mask"], memory)
         value = value.squeeze(1)
         log_prob, entropy = self.network.distribution.log_prob_and_entropy(parameters, columns["action"])
         policy_losses = self._loss(log_prob, columns["log_prob"], columns["advantage"])

@@ -14,6 +14,7 @@ from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
 from drl.nets import QNetwork
 from drl.nets.moments import reward_scale
+from drl.nets.recurrent import Memory
 from drl.ops.masks import epsilon_greedy
 from drl.ops.returns import lambda_returns
 from drl.ops.value_losses import ValueLoss, squared_loss, value_of
@@ -63,14 +64,16 @@ class PQN(RolloutAgent):
         targets = lambda_returns(reward, next_values, terminal, truncated, self._gamma, self._trace_decay)
         return {"action": action[valid], "target": targets[valid]}
 
-    def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
-        objective = partial(self._objective, observations, weights, columns)
+    def update(self, observations: Tensor, weights: Tensor, *, memory: Memory | None = None, **columns: Tensor) -> None:
+        objective = partial(self._objective, observations, weights, memory, columns)
         with self._modes.learning():
             q, losses, norm = descend(self.optimizer, objective, self._max_gradient_norm)
         self._metrics.add(torch.stack([q @ weights, losses @ weights, norm]))
 
-    def _objective(self, observations: Tensor, weights: Tensor, columns: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        q = value_of(self.network.outputs(observations).squeeze(2), columns["action"])
+    def _objective(
+        self, observations: Tensor, weights: Tensor, memory: Memory | None, columns: dict[str, Tensor]
+    ) -> tuple[Tensor, ...]:
+        q = value_of(self.network.outputs(observations, memory=memory).squeeze(2), columns["action"])
         losses = self._loss(q, columns["target"])
         total = with_auxiliary(losses, self.auxiliary_losses(observations, columns))
         return total, weights, q.detach(), losses.detach()

@@ -11,6 +11,7 @@ from drl.agents.descent import AnyOptimizer
 from drl.core.records import Array, Experience
 from drl.core.schedules import Schedule
 from drl.nets import ActorCriticNetwork, QNetwork
+from drl.nets.recurrent import Memory
 from drl.ops.returns import discounted_sums
 
 
@@ -34,10 +35,17 @@ class RolloutAgent(Agent, ABC):
         self.doubts_reward_scale = False  # it was loaded from another task, whose rewards may have been far larger
 
     @torch.no_grad()
-    def forward(self, observations: Tensor, mask: Tensor) -> Tensor:
-        """The network's outputs, a row for each observation. The rollout keeps them for `prepare`."""
+    def forward(self, observations: Tensor, mask: Tensor, state: Tensor | None = None) -> Tensor:
+        """The network's outputs, a row for each observation. The rollout keeps them for `prepare`.
+
+        Only a recurrent network is given a `state`. Its next state is in further columns, which the loop takes off.
+        """
         with self._modes.acting():
-            return self.network(observations, mask)
+            if state is None:
+                return self.network(observations, mask)
+            outputs = self.network(observations, mask, memory := Memory(state))
+            assert memory.state is not None
+            return torch.cat([outputs, memory.state], 1)
 
     @abstractmethod
     def choose(self, outputs: Array, mask: Array, steps: int, rng: np.random.Generator) -> Array:
@@ -48,8 +56,8 @@ class RolloutAgent(Agent, ABC):
         """The columns that `update` takes as keywords. Each has a row for each valid transition."""
 
     @abstractmethod
-    def update(self, observations: Tensor, weights: Tensor, **columns: Tensor) -> None:
-        """One gradient step on the weighted sum of the rows' losses."""
+    def update(self, observations: Tensor, weights: Tensor, *, memory: Memory | None = None, **columns: Tensor) -> None:
+        """One gradient step on the weighted sum of the rows' losses. Only a recurrent network's has a `memory`."""
 
     def auxiliary_losses(self, observations: Tensor, columns: dict[str, Tensor]) -> Tensor | None:
         """Further losses for one gradient step, in shape [batch], or one number. `columns` are from `prepare`."""

@@ -14,6 +14,8 @@ from drl.envs import ResumableEnvs
 from drl.envs.calls import EnvCall
 from drl.loops.actors import Actor, Actors
 from drl.memory import Rollout
+from drl.memory.sequences import draw_sequences
+from drl.nets.recurrent import Memory
 from drl.runtime.capture import Capturer
 
 
@@ -22,6 +24,9 @@ class RolloutLoop:
 
     Groups are served in turn, so one emulates while the network runs on the next. Every action that is learned from
     was drawn from the weights that the learning starts with.
+
+    A recurrent network's state goes from each step to the next through the host, and is in the rollout too. So each
+    sequence is learned from with the state that it began with.
 
     With `graphs`, the agent's network and loss must obey the rules of capture. `padded` minibatches are filled up
     with rows of weight 0, since every new size needs a new graph. Batch statistics would count those rows.
@@ -46,6 +51,8 @@ class RolloutLoop:
         self._rng = rng
         self.capturer = Capturer(agent.device, graphs)
         self._actors = Actors(groups, agent.forward, self.capturer)
+        self._state_size = agent.network.state_size
+        self._states = np.zeros((rollout.num_envs, self._state_size), np.float32)  # after the latest observations
         self._column_names: list[str] = []
         self._learn = self.capturer(self._update_from)
 
@@ -60,30 +67,44 @@ class RolloutLoop:
             self._awaited, self.in_environment = actor, True
             step = actor.group.recv()
             self.steps, self.in_environment = steps_after, False
-            actor.see(step.observation, step.first, step.mask)
+            inputs = (step.mask, self._recall(actor, step.first)) if self._state_size else (step.mask,)
+            actor.see(step.observation, step.first, *inputs)
             rollout.observe(actor.members, step, actor.stack.stacks)
             episodes += actor.ended_episodes(step, steps_before)
-            outputs = actor.see.result()
+            outputs = self._remember(actor, actor.see.result())
             if rollout.may_fill:
                 rollout.write(actor.members, outputs=outputs)
-                waiting.append((actor, outputs, step.mask))
+                waiting.append((actor, outputs, inputs))
             else:
                 self._act(actor, outputs, step.mask)
 
         if learned := rollout.full:
             self._learn_from_rollout()
             rollout.restart()
-        for actor, outputs, mask in waiting:
+        for actor, outputs, inputs in waiting:
             if learned:
-                actor.act(mask)
-                outputs = actor.act.result()
-            self._act(actor, outputs, mask)
+                actor.act(*inputs)
+                outputs = self._remember(actor, actor.act.result())
+            self._act(actor, outputs, inputs[0])
         rollout.row += 1
         return episodes
 
     def abandon_turn(self) -> list[Episode] | None:
         """Once a group has been served, its environments are a step ahead of the rest."""
         return [] if self._awaited is self._actors[0] else None
+
+    def _recall(self, actor: Actor, first: Array) -> Array:
+        """The state that the group brings to this row."""
+        state = np.where(first[:, None], 0, self._states[actor.members])
+        self.rollout.write(actor.members, state=state)
+        return state
+
+    def _remember(self, actor: Actor, outputs: Array) -> Array:
+        """Keeps the next state, if the outputs end in one, and returns the rest."""
+        if not self._state_size:
+            return outputs
+        self._states[actor.members] = outputs[:, -self._state_size :]
+        return outputs[:, : -self._state_size]
 
     def _act(self, actor: Actor, outputs: Array, mask: Array) -> None:
         actions = self.agent.choose(outputs, mask, self.steps, self._rng)
@@ -98,12 +119,17 @@ class RolloutLoop:
         columns = {name: _column(name, rows, len(cells)) for name, rows in self.agent.prepare(experience).items()}
         self._column_names = list(columns)
         self.agent.before_update(self.steps)
-        for rows, weights in self._draw_minibatches(len(cells)):
-            self._learn(cells[rows], weights, *(column[rows] for column in columns.values()))
+        minibatches = self._draw_sequences(experience.valid) if self._state_size else self._draw_minibatches(len(cells))
+        for rows, weights, *memory in minibatches:
+            self._learn(cells[rows], weights, *(column[rows] for column in columns.values()), *memory)
             self.updates += 1
         self.agent.after_update(self.rollout.observations)
 
-    def _draw_minibatches(self, count: int) -> Iterator[tuple[Array, Array]]:
+    def _draw_sequences(self, valid: Array) -> Iterator[tuple[Array, ...]]:
+        states, steps = self.rollout.states, self.rollout.steps
+        return draw_sequences(valid, states, steps, self._epochs, self._minibatches, self._padded, self._rng)
+
+    def _draw_minibatches(self, count: int) -> Iterator[tuple[Array, ...]]:
         """Rows and their weights."""
         parts = min(self._minibatches, count)
         size = math.ceil(self.rollout.steps * self.rollout.num_envs / self._minibatches)
@@ -118,8 +144,11 @@ class RolloutLoop:
                 rows[: len(chosen)], weights[: len(chosen)] = chosen, 1 / len(chosen)
                 yield rows, weights
 
-    def _update_from(self, cells: Tensor, weights: Tensor, *columns: Tensor) -> None:
-        self.agent.update(self.rollout.gather(cells), weights, **dict(zip(self._column_names, columns, strict=True)))
+    def _update_from(self, cells: Tensor, weights: Tensor, *tensors: Tensor) -> None:
+        columns: dict[str, Any] = dict(zip(self._column_names, tensors, strict=False))
+        if self._state_size:
+            columns["memory"] = Memory(*tensors[len(columns) :])
+        self.agent.update(self.rollout.gather(cells), weights, **columns)
 
     def take_metrics(self, peek: bool = False) -> dict[str, float]:
         return self.agent.peek_metrics(self.steps) if peek else self.agent.take_metrics(self.steps)
@@ -142,6 +171,7 @@ class RolloutLoop:
             "rng": self._rng.bit_generator.state,
             "agent": self.agent.state_dict(),
             "rollout": self.rollout.state_dict(),
+            **({"states": self._states.copy()} if self._state_size else {}),
             **self._actors.state_dict(),
         }
 
@@ -150,6 +180,7 @@ class RolloutLoop:
         self._rng.bit_generator.state = state["rng"]
         self.agent.load_state_dict(state["agent"])
         self.rollout.load_state_dict(state["rollout"])
+        self._states[:] = state.get("states", 0)
         self._actors.load_state_dict(state, progress)
 
 

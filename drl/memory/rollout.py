@@ -58,7 +58,7 @@ class Rollout:
         self.write(envs, mask=step.mask, reward=reward, terminal=terminal, truncated=step.truncated, first=step.first)
 
     def write(self, envs: slice, **values: Array) -> None:
-        """Adds the network's `outputs` and the chosen `action` to the row."""
+        """Adds the network's `outputs` and the chosen `action` to the row, and a recurrent network's `state`."""
         for name, value in values.items():
             self._column(name, value.shape[1:], value.dtype)[self.row, envs] = value
         self._revision += 1
@@ -93,6 +93,11 @@ class Rollout:
         arriving = (columns[name][1 : row + 1] for name in ("reward", "terminal"))
         outputs, observations = columns["outputs"][: row + 1], self._observations[: row + 1]
         return Experience(outputs, *leaving, *arriving, truncated, valid, observations)  # type: ignore[call-arg]
+
+    @property
+    def states(self) -> Array:
+        """What a recurrent network remembered as it came to each cell."""
+        return self._columns["state"]
 
     def gather(self, cells: Tensor) -> Tensor:
         """The observations in those cells, which are numbered along each row in turn. It may be captured."""

@@ -12,6 +12,7 @@ from drl.nets.encoders.basic import Encoder, encode
 from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
 from drl.nets.policy_network import PolicyNetwork
+from drl.nets.recurrent import Memory, Recurrent
 from drl.ops.distributions import Distribution
 
 
@@ -19,6 +20,7 @@ class ActorCriticNetwork(PolicyNetwork):
     """Two linear heads. The critic's is on `critic_encoder` if there is one, and shares the actor's otherwise.
 
     `distribution` is the action space's. A Gaussian's standard deviations are learned, and alike in all states.
+    `recurrent` follows the encoder, and a critic's own encoder then needs a `critic_recurrent` of the same kind.
     With `normalise_rewards` values are in units of `reward_scale(network)`. Without a `critic` they are all 0.
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
@@ -31,6 +33,8 @@ class ActorCriticNetwork(PolicyNetwork):
         initial_std: float = 1.0,
         critic: bool = True,
         critic_encoder: Encoder | None = None,
+        recurrent: Recurrent | None = None,
+        critic_recurrent: Recurrent | None = None,
         observations: RunningMoments | None = None,
         normalise_rewards: bool = False,
         bias: bool = True,
@@ -38,53 +42,76 @@ class ActorCriticNetwork(PolicyNetwork):
     ) -> None:
         super().__init__()
         self.distribution, stds = distribution, distribution.num_stds
-        self.output_names = ("action", *["value"] * critic, *["probabilities"] * (not stds))
+        self.state_size = sum(layer.state_size for layer in (recurrent, critic_recurrent) if layer)
+        present = {"action": True, "value": critic, "probabilities": not stds, "state": self.state_size}
+        self.output_names = tuple(name for name, is_given in present.items() if is_given)
         self.observations = observations
         self.reward_sums = RunningMoments() if normalise_rewards else None
         self.encoder, self.critic_encoder = encoder, critic_encoder
-        self.actor = Dense(encoder.features, distribution.size, bias)
-        self.critic = Dense((critic_encoder or encoder).features, 1, bias) if critic else None
+        self.recurrent, self.critic_recurrent = recurrent, critic_recurrent
+        self.actor = Dense((recurrent or encoder).features, distribution.size, bias)
+        self.critic = Dense((recurrent or critic_encoder or encoder).features, 1, bias) if critic else None
         self.log_std = nn.Parameter(torch.full((stds,), math.log(initial_std))) if stds else None
         self._bfloat16 = bfloat16
         for parameter in self.actor.parameters():
             parameter.detach().mul_(0.01)  # the first policy is close to uniform, whatever it sees
 
-    def heads(self, observations: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def heads(
+        self, observations: Tensor, mask: Tensor | None = None, memory: Memory | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The distribution's parameters, and the values in a column."""
-        observations, features, parameters = self._act(observations, mask)
-        if self.critic is None:
-            return parameters, torch.zeros_like(parameters[:, :1])
-        if self.critic_encoder is not None:
-            features = encode(self.critic_encoder, self._bfloat16 and self.training, observations)
-        return parameters, self.critic(features)
+        features = self._features(observations, memory)
+        parameters = self._parameters_from(features[0], mask)
+        return parameters, torch.zeros_like(parameters[:, :1]) if self.critic is None else self.critic(features[-1])
 
-    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-        parameters, values = self.heads(observations, mask)
+    def predict(
+        self, observations: Tensor, mask: Tensor | None = None, state: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        parameters, values = self.heads(observations, mask, memory := Memory(state))
         outputs = {"action": self.distribution.mode(parameters)}
         if "value" in self.output_names:
             outputs["value"] = values[:, 0] * (1 if self.reward_sums is None else self.reward_sums.root_mean_square())
         if "probabilities" in self.output_names:
             outputs["probabilities"] = self.distribution.probabilities(parameters)
-        return outputs
+        return outputs if memory.state is None else outputs | {"state": memory.state}
 
-    def best_actions(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.distribution.mode(self._act(observations, mask)[-1])
+    def best_actions(self, observations: Tensor, mask: Tensor | None = None, memory: Memory | None = None) -> Tensor:
+        return self.distribution.mode(self._act(observations, mask, memory))
 
-    def sample_actions(self, observations: Tensor, mask: Tensor | None, rngs: Sequence[np.random.Generator]) -> Array:
-        rows = self._act(observations, mask)[-1].numpy(force=True)
+    def sample_actions(
+        self,
+        observations: Tensor,
+        mask: Tensor | None,
+        rngs: Sequence[np.random.Generator],
+        memory: Memory | None = None,
+    ) -> Array:
+        rows = self._act(observations, mask, memory).numpy(force=True)
         if len(set(rngs)) == 1:
             return self.distribution.sample(rows, rngs[0])
         return np.concatenate([self.distribution.sample(row[None], rng) for row, rng in zip(rows, rngs, strict=True)])
 
-    def _act(self, observations: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _act(self, observations: Tensor, mask: Tensor | None, memory: Memory | None) -> Tensor:
+        # A critic with a memory must see every step, or its later values would be wrong.
+        return self._parameters_from(self._features(observations, memory, with_critic=self.state_size > 0)[0], mask)
+
+    def _features(self, observations: Tensor, memory: Memory | None, with_critic: bool = True) -> Sequence[Tensor]:
+        """The actor's, and then the critic's if it has its own."""
         if self.observations is not None:
             observations = self.observations(observations)
-        features = encode(self.encoder, self._bfloat16 and self.training, observations)
+        bfloat16 = self._bfloat16 and self.training
+        features = [encode(self.encoder, bfloat16, observations)]
+        if with_critic and self.critic_encoder is not None:
+            features.append(encode(self.critic_encoder, bfloat16, observations))
+        if self.recurrent is None:
+            return features
+        return (memory or Memory()).through([self.recurrent, *filter(None, [self.critic_recurrent])], features)
+
+    def _parameters_from(self, features: Tensor, mask: Tensor | None) -> Tensor:
         parameters = self.actor(features)
         if self.log_std is not None:
             parameters = torch.cat([parameters, self.log_std.expand_as(parameters)], 1)
-        return observations, features, parameters if mask is None else self.distribution.restrict(parameters, mask)
+        return parameters if mask is None else self.distribution.restrict(parameters, mask)
 
-    def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, observations: Tensor, mask: Tensor | None = None, memory: Memory | None = None) -> Tensor:
         """The parameters, with the value as one more column."""
-        return torch.cat(self.heads(observations, mask), 1)
+        return torch.cat(self.heads(observations, mask, memory), 1)

@@ -16,10 +16,13 @@ class PolicyNetwork(nn.Module):
       [batch, dimension], with -1 and 1 for the bounds;
     - `value`: the expected return in the environment's units, in shape [batch];
     - `q_values`: the same for each action, in shape [batch, action];
-    - `probabilities`: of each action, in shape [batch, action].
+    - `probabilities`: of each action, in shape [batch, action];
+    - `state`: what a recurrent network remembers after these observations, in shape [batch, state_size]. Its `predict`
+      takes that as the keyword `state` at the next step, and nothing or zeros at an episode's first.
     """
 
     output_names: tuple[str, ...]
+    state_size = 0
 
     def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
         """The named outputs for a batch of observations. `mask` flags the legal actions, in shape [batch, action]."""

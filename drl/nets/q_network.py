@@ -8,6 +8,7 @@ from drl.nets.layers import Dense
 from drl.nets.moments import RunningMoments
 from drl.nets.policy_network import PolicyNetwork
 from drl.nets.q_heads import CategoricalHead, HistogramHead, ImplicitHead, ScalarHead
+from drl.nets.recurrent import Memory, Recurrent
 from drl.ops.distributional import atom_shares
 from drl.ops.masks import masked
 
@@ -19,6 +20,7 @@ class QNetwork(PolicyNetwork):
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
     The layer may work in other units than the environment's, and `forward` converts. With `normalise_rewards` they
     are a typical return, which PQN measures. With `has_unit` they are `unit`, a typical reward, which DQN measures.
+    `recurrent` goes between the two.
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
 
@@ -31,6 +33,7 @@ class QNetwork(PolicyNetwork):
         num_actions: int,
         *,
         returns: ScalarHead | None = None,
+        recurrent: Recurrent | None = None,
         dueling: bool = False,
         bias: bool = True,
         head_scale: float = 1.0,
@@ -40,11 +43,14 @@ class QNetwork(PolicyNetwork):
     ) -> None:
         super().__init__()
         self.encoder, self.returns = encoder, returns or ScalarHead()
+        self.recurrent = recurrent
+        if recurrent is not None:
+            self.state_size, self.output_names = recurrent.state_size, (*self.output_names, "state")
         self.dueling, self._streams = dueling, num_actions + dueling
         if isinstance(returns, ImplicitHead):
             self.head = Dense(returns.features, self._streams, bias)
         else:
-            self.head = Dense(encoder.features, self._streams * self.returns.atoms, bias)
+            self.head = Dense((recurrent or encoder).features, self._streams * self.returns.atoms, bias)
         self.reward_sums = RunningMoments() if normalise_rewards else None
         self.register_buffer("unit", torch.ones(()) if has_unit else None)
         self._bfloat16 = bfloat16
@@ -54,10 +60,12 @@ class QNetwork(PolicyNetwork):
             logits = self.head.bias.detach().view(self._streams, -1)
             logits[: 1 if dueling else None] += returns.initial_logits().to(logits.device)
 
-    def outputs(self, observations: Tensor, fractions: Tensor | None = None) -> Tensor:
+    def outputs(self, observations: Tensor, fractions: Tensor | None = None, memory: Memory | None = None) -> Tensor:
         """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""
         bfloat16 = self._bfloat16 and self.training
         features = encode(self.encoder, bfloat16, observations)
+        if self.recurrent is not None:
+            (features,) = (memory or Memory()).through([self.recurrent], [features])
         if isinstance(self.returns, ImplicitHead):
             features = encode(self.returns, bfloat16, features, fractions)
             outputs = self.head(features).view(-1, self.returns.atoms, self._streams).transpose(1, 2)
@@ -68,20 +76,23 @@ class QNetwork(PolicyNetwork):
         value, advantages = outputs[:, :1], outputs[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
 
-    def forward(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
-        values = self.returns.values(self.outputs(observations))
+    def forward(self, observations: Tensor, mask: Tensor | None = None, memory: Memory | None = None) -> Tensor:
+        values = self.returns.values(self.outputs(observations, None, memory))
         if self.reward_sums is not None:
             values = values * self.reward_sums.root_mean_square()
         if self.unit is not None:
             values = values * self.unit
         return values if mask is None else masked(values, mask)
 
-    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-        q_values = self(observations, mask)
-        return {"action": q_values.argmax(1), "value": q_values.amax(1), "q_values": q_values}
+    def predict(
+        self, observations: Tensor, mask: Tensor | None = None, state: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        q_values = self(observations, mask, memory := Memory(state))
+        outputs = {"action": q_values.argmax(1), "value": q_values.amax(1), "q_values": q_values}
+        return outputs if memory.state is None else outputs | {"state": memory.state}
 
-    def best_actions(self, observations: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self(observations, mask).argmax(1)
+    def best_actions(self, observations: Tensor, mask: Tensor | None = None, memory: Memory | None = None) -> Tensor:
+        return self(observations, mask, memory).argmax(1)
 
     @torch.no_grad()
     def change_unit(self, unit: float, keep_values: bool) -> None:
@@ -117,5 +128,7 @@ class ValueNetwork(QNetwork):
 
     output_names = ("value",)
 
-    def predict(self, observations: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
+    def predict(
+        self, observations: Tensor, mask: Tensor | None = None, state: Tensor | None = None
+    ) -> dict[str, Tensor]:
         return {"value": self(observations)[:, 0]}

@@ -20,8 +20,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 _MAX_BYTES = 8 * 2**20
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # Common operators whose functions in `torch` take the same arguments, and parse them in half the time.
-_QUICK_NAMES = "add addmm cat clamp exp gather index_select mm mul neg relu_ rsqrt stack sub tanh_ where"
+_QUICK_NAMES = (
+    "add addmm cat clamp exp gather index_select lerp mm mul neg relu_ rsqrt sigmoid_ stack sub tanh tanh_ where"
+)
 _QUICK = {getattr(torch.ops.aten, name): getattr(torch, name) for name in _QUICK_NAMES.split()}
+_QUICK |= {getattr(torch.ops.aten, name): getattr(Tensor, name) for name in ("addcmul_", "baddbmm_", "mul_")}
 
 
 _rehearsed: dict[tuple[OpOverload, int], bool] = {}
