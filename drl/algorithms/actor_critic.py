@@ -52,14 +52,13 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> nets.ActorCriticNetwork:
         settings, encoder = self.actor_critic, self.build_encoder(spaces)
         apart = settings.baseline and not settings.shared_encoder and any(True for _ in encoder.parameters())
-        normalised = settings.normalise_observations and self.sees_measurements(spaces)
         network = nets.ActorCriticNetwork(
             encoder,
             spaces.actions.distribution(),
             initial_std=settings.initial_std,
             critic=settings.baseline,
             critic_encoder=self.build_encoder(spaces) if apart else None,
-            observations=nets.RunningMoments(spaces.shape) if normalised else None,
+            observations=self.build_normaliser(spaces) if settings.normalise_observations else None,
             normalise_rewards=self.rollout.normalise_rewards,
             bias=needs_bias(encoder),
             bfloat16=bfloat16,

@@ -86,6 +86,10 @@ class Algorithm(Config, ABC):
     def build_trainer(self, resources: Resources) -> Trainer:
         """The agent, its memory, its environments and the loop that joins them."""
 
+    def read_spaces(self, spaces: Spaces) -> Spaces:
+        """An environment's spaces, as the section `features` says to read them."""
+        return spaces.read_as({"first": False, "last": True}.get(self.features.channels), self.features.flatten)
+
     def initial_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
         """`build_network`, with weights that depend only on the run's seed, or that come from `init_from`."""
         # Layers draw from the global generators, which are the caller's. On one thread, no rounding depends on the CPU.
@@ -125,7 +129,11 @@ class Algorithm(Config, ABC):
     def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
         """Those of a starting point's settings that replace the recipe's. All three have dotted keys."""
         then, now = start.spaces, source.spaces
-        keys, inherited = [*cls.network_settings, *["network"] * (then.kind == now.kind)], {}
+        if (alike := now.read_as(flatten=then.flatten)).shape == then.shape:
+            now = alike
+        keys, inherited = [*cls.network_settings], {}
+        if (then.kind, bool(then.images)) == (now.kind, bool(now.images)):
+            keys += ["network", "features.codes"]
         if (then.kind, then.observation.shape, then.dtype) == (now.kind, now.observation.shape, now.dtype):
             keys += [f"features.{key}" for key in sections.Features.model_fields if key != "channels"]
             if then.channels_last != now.channels_last:

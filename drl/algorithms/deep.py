@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from drl import nets
 from drl.agents.descent import AnyOptimizer, learning_rates
 from drl.algorithms import devices
 from drl.algorithms.base import PROCESS_BYTES, Algorithm, IdleRules
-from drl.algorithms.encoders import build_features, feature_rules, own_encoder, resolved_features
+from drl.algorithms.encoders import build_inputs, feature_rules, own_encoder, resolved_features
 from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings, merge, read_count
@@ -23,13 +24,16 @@ from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.core.spelling import option
 from drl.envs import EnvSource, ResumableEnvs, Spaces
+from drl.envs.spaces import size_of
 from drl.nets.encoders.impala import SpectralConv
+from drl.nets.encoders.parts import Joined
 from drl.nets.sizes import training_bytes
 from drl.runtime import machine
 
 _FEWEST_ENVS_FOR_TWO_GROUPS = 32
 _ATARI_COMPRESSION = 4  # what the check of free disk assumes; games usually do far better
 _CUDA_BYTES = 1_500_000_000  # an allowance for CUDA's libraries, which also load into the host's memory
+_VECTOR_FEATURES = 256  # beside an image's thousand features, a few bare numbers would hardly be heard
 _EMULATOR_BYTES = 10_000_000
 # Each kind's class, and the settings that it takes beside the learning rate.
 _OPTIMIZERS: dict[str, tuple[Callable[..., nets.Optimizer], set[str]]] = {
@@ -69,23 +73,30 @@ class DeepAlgorithm(Algorithm):
         """The encoder that `network` and `model` describe. `hidden` replaces `model.hidden`."""
         if self.has_own_network:
             return own_encoder(self.network, spaces)
-        if self.convolves and spaces.kind != "image":
+        if self.convolves and not spaces.images:
             raise UserError(
                 f"The {self.network} network needs image observations, not {spaces}. Use {option('network', 'auto')}."
             )
-        model, encoder = self.model, self.build_convolutions(spaces) if self.convolves else build_features(self, spaces)
-        if self.network not in ("tabular", "linear"):
-            sizes = model.hidden if hidden is None else hidden
-            encoder = nets.MLP(encoder, sizes, model.layer_norm, tanh=model.activation == "tanh")
+        model, is_layered = self.model, self.network not in ("tabular", "linear")
+        layers = partial(nets.MLP, layer_norm=model.layer_norm, tanh=model.activation == "tanh")
+        for_image = partial(self.build_convolutions, spaces) if self.convolves else None
+        inputs = build_inputs(
+            self, spaces, for_image, partial(layers, hidden=[_VECTOR_FEATURES]) if is_layered else None
+        )
+        encoder = layers(inputs, model.hidden if hidden is None else hidden) if is_layered else inputs
         self.initialise(encoder)
+        if isinstance(inputs, Joined) and isinstance(inputs.vector, nets.MLP):
+            # With biases of 0, LayerNorm would keep only the vector's direction.
+            inputs.vector.layers[0].reset_parameters()  # type: ignore[operator]
         return encoder
 
-    def build_convolutions(self, spaces: Spaces) -> nets.Encoder:
-        model, centred, scale = self.model, self.model.centre_filters, spaces.scale * self.features.scale
+    def build_convolutions(self, spaces: Spaces, shape: tuple[int, ...], scale: float) -> nets.Encoder:
+        """For one image of `spaces`, in shape [channels, height, width], whose pixels it multiplies by `scale`."""
+        model, centred = self.model, self.model.centre_filters
         if self.network == "cnn":
-            return nets.ConvEncoder(spaces.shape, model.channels, scale, centred, model.conv_norm)
+            return nets.ConvEncoder(shape, model.channels, scale, centred, model.conv_norm)
         return nets.ImpalaEncoder(
-            spaces.shape, model.width, scale, spectral_norm=model.spectral_norm, pool=model.pool, centred=centred
+            shape, model.width, scale, spectral_norm=model.spectral_norm, pool=model.pool, centred=centred
         )
 
     def initialise(self, layers: torch.nn.Module) -> None:
@@ -123,7 +134,16 @@ class DeepAlgorithm(Algorithm):
     def sees_measurements(self, spaces: Spaces) -> bool:
         """Bytes and one-hot vectors have a known scale, and grids have edges in the environment's own units."""
         floats = spaces.kind == "vector" and spaces.dtype == np.float32 and not spaces.discrete_sizes
-        return floats and self.features.kind == "raw"
+        return (floats or any(part.is_measurement for part in spaces.parts)) and self.features.kind == "raw"
+
+    def build_normaliser(
+        self, spaces: Spaces, kind: type[nets.RunningMoments] = nets.RunningMoments
+    ) -> nets.RunningMoments | None:
+        """Of a whole vector, or of those parts that are measurements. None if there are no measurements."""
+        if not self.sees_measurements(spaces):
+            return None
+        measured = [part for part in spaces.parts if part.is_measurement or spaces.flatten]
+        return kind((size_of(measured),), spaces.packing)
 
     @property
     def first_learning_rate(self) -> float:
@@ -191,7 +211,7 @@ class DeepAlgorithm(Algorithm):
         spaces, network = source.spaces, settings["network"]
         features = resolved_features(settings, spaces, prefers_one_hot=network == "tabular", otherwise="raw")
         if network == "auto":
-            network = {"discrete": "linear", "vector": "mlp", "image": "cnn"}[spaces.kind]
+            network = "cnn" if spaces.images else "linear" if spaces.kind == "discrete" else "mlp"
         # While one group is served the other emulates. With few environments the extra calls cost more.
         many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
         groups = 2 if source.protocol and settings["sized_for"] == "cuda" and many_envs else 1
@@ -220,6 +240,12 @@ class DeepAlgorithm(Algorithm):
         yield self.network != "cnn", "model.channels model.conv_norm", network
         yield not self.convolves, "model.centre_filters", network
         yield own, "features.scale features.edges features.bounds features.tiles features.tilings", network
+        yield own, "features.codes", network
+        has_grids = any(image.may_hold_codes for image in spaces.images)
+        yield not has_grids, "features.codes", "without a small image of bytes"
+        yield not spaces.is_nested, "features.flatten", "without a Dict or Tuple observation"
+        has_only_images = not self.features.flatten and spaces.images == spaces.parts
+        yield has_only_images, "features.scale", "on the images of a Dict or Tuple, which their bounds scale"
         yield own and kind in ("boxes", "tiles"), "features.kind", network
         yield not self.has_bfloat16_layers and self.machine.precision == "bfloat16", "machine.precision", network
         yield self.protocol == "none", "envs.share_frames", "away from Atari"

@@ -28,7 +28,7 @@ _TOLERANCE = 0.02  # of the size of the change in the weights. Rounding alone gi
 def choose_device(requested: Any, spaces: Spaces) -> torch.device:
     """`auto` takes a GPU for images only. Launching a kernel takes longer than a small network's arithmetic."""
     if requested == "auto":
-        return fastest_device() if spaces.kind == "image" else torch.device("cpu")
+        return fastest_device() if spaces.images else torch.device("cpu")
     if requested not in _DEVICES:
         raise UserError(f"device cannot be {requested!r}: it should be auto, cpu, cuda or mps.")
     if not machine.has_device(requested):

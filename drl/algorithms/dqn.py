@@ -93,13 +93,14 @@ class DQNAlgorithm(ReplayAlgorithm):
             nets.make_noisy(network, dqn.noisy_std)
         return network
 
-    def build_convolutions(self, spaces: Spaces) -> nets.Encoder:
+    def build_convolutions(self, spaces: Spaces, shape: tuple[int, ...], scale: float) -> nets.Encoder:
         if not self.is_egocentric:
-            return super().build_convolutions(spaces)
-        if min(spaces.shape[1:]) < SMALLEST_SIDE:
-            raise UserError(f"dqn.egocentric needs {SMALLEST_SIDE} pixels a side, not {spaces}. Set it to false.")
-        model, scale = self.model, spaces.scale * self.features.scale
-        return nets.EgocentricEncoder(spaces.shape, spaces.num_actions, model.channels, scale, model.centre_filters)
+            return super().build_convolutions(spaces, shape, scale)
+        if min(shape[1:]) < SMALLEST_SIDE or len(spaces.images) > 1:
+            raise UserError(
+                f"dqn.egocentric needs {SMALLEST_SIDE} pixels a side in a single image, not {spaces}. Set it to false."
+            )
+        return nets.EgocentricEncoder(shape, spaces.num_actions, self.model.channels, scale, self.model.centre_filters)
 
     def _build_head(self, encoder: nets.Encoder, hidden: list[int]) -> nets.ScalarHead:
         dqn = self.dqn

@@ -18,12 +18,22 @@ from drl.memory import Replay
 
 
 class DrQ(DQN):
-    def __init__(self, *arguments: Any, shift_pixels: int = 4, intensity: float = 0.05, **options: Any) -> None:
+    """With `spaces` of several parts, each image has a shift and a gain of its own, and the other parts stay."""
+
+    def __init__(
+        self,
+        *arguments: Any,
+        shift_pixels: int = 4,
+        intensity: float = 0.05,
+        spaces: Spaces | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(*arguments, **options)
         self._shift_pixels, self._intensity = shift_pixels, intensity
+        self._packing, self._image_count = (spaces.packing, len(spaces.images)) if spaces else (None, 1)
 
     def draw_for_update(self, replay: Replay, starts: Array, rng: np.random.Generator) -> dict[str, Array]:
-        count = (2, len(starts))  # observations, and then next observations
+        count = (2, self._image_count, len(starts))  # observations, and then next observations
         return super().draw_for_update(replay, starts, rng) | {
             "corners": rng.integers(2 * self._shift_pixels + 1, size=(*count, 2)),
             "gains": 1 + self._intensity * rng.standard_normal(count, np.float32).clip(-2, 2),
@@ -31,9 +41,17 @@ class DrQ(DQN):
 
     def update(self, batch: Transitions[Tensor], *arguments: Any, **drawn: Any) -> Tensor | None:
         corners, gains = drawn.pop("corners"), drawn.pop("gains")
-        now = augment(batch.observation, corners[0], gains[0], self._shift_pixels)
-        later = augment(batch.next_observation, corners[1], gains[1], self._shift_pixels)
+        now = self._augmented(batch.observation, corners[0], gains[0])
+        later = self._augmented(batch.next_observation, corners[1], gains[1])
         return super().update(batch._replace(observation=now, next_observation=later), *arguments, **drawn)
+
+    def _augmented(self, observations: Tensor, corners: Tensor, gains: Tensor) -> Tensor:
+        if self._packing is None:
+            return augment(observations, corners[0], gains[0], self._shift_pixels)
+        rows = observations.clone()
+        for number, images in enumerate(self._packing.views(rows)[-self._image_count :]):
+            images.copy_(augment(images, corners[number], gains[number], self._shift_pixels))
+        return rows
 
 
 def augment(images: Tensor, corners: Tensor, gains: Tensor, padding: int) -> Tensor:
@@ -58,6 +76,6 @@ class DrQAlgorithm(DQNAlgorithm):
     drq: DrQSettings = DrQSettings()
 
     def build_agent(self, spaces: Spaces, device: torch.device) -> DrQ:
-        if spaces.kind != "image":
+        if not spaces.images:
             raise UserError(f"drq shifts images, and this environment has {spaces}. Use dqn.")
-        return DrQ(**self.agent_arguments(spaces, device), **self.drq.model_dump())
+        return DrQ(**self.agent_arguments(spaces, device), spaces=spaces, **self.drq.model_dump())

@@ -1,7 +1,12 @@
-"""The encoders that settings describe: fixed features, which every algorithm can use, and a user's own."""
+"""The encoders that settings describe: fixed features, those of images and parts, and a user's own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from drl import nets
 from drl.algorithms.base import IdleRules
@@ -9,8 +14,16 @@ from drl.config.overrides import Settings
 from drl.config.plugins import locate
 from drl.config.schema import Config
 from drl.core.errors import UserError
+from drl.core.spelling import assignment
 from drl.envs import Spaces
+from drl.envs.observations.nesting import nest
+from drl.envs.observations.parts import Image, Shape
+from drl.envs.spaces import size_of
+from drl.nets.encoders.parts import Codes, Joined, own_copy
 from drl.nets.modes import evaluating
+
+# Makes the encoder of one image, from its shape and the factor for its pixels.
+ImageEncoder: TypeAlias = Callable[[Shape, float], nets.Encoder]
 
 
 def resolved_features(settings: Settings, spaces: Spaces, prefers_one_hot: bool, otherwise: str) -> Settings:
@@ -29,8 +42,38 @@ def feature_rules(kind: str, convolves: bool = False) -> IdleRules:
     yield kind != "tiles", "features.bounds features.tiles features.tilings", "unless features.kind=tiles"
 
 
+def build_inputs(
+    config: Config,
+    spaces: Spaces,
+    for_image: ImageEncoder | None = None,
+    for_vector: Callable[[nets.Encoder], nets.Encoder] | None = None,
+) -> nets.Encoder:
+    """What a deep network starts with. Without `for_image`, pixels are flattened.
+
+    `for_vector` adds layers to the numbers that are joined to images.
+    """
+    features = config.features
+    is_raw = features.kind == "raw" and config.network != "tabular"
+    if not (for_image or (is_raw and (spaces.images or spaces.packing))):
+        return build_features(config, spaces)
+
+    def encoder_of(image: Image, scale: float) -> nets.Encoder:
+        build = for_image or nets.Flatten
+        if features.codes and image.may_hold_codes:
+            return Codes(image.shape, int(image.highest), scale, lambda shape: build(shape, 1.0))
+        return build(image.shape, scale)
+
+    if spaces.packing is None:
+        return encoder_of(spaces.images[0], spaces.scale * features.scale)
+    # A module's name cannot have a dot.
+    images = {image.name.replace(".", "/"): encoder_of(image, image.scale) for image in spaces.images}
+    size = size_of(spaces.parts) - size_of(spaces.images)
+    vector: nets.Encoder | None = nets.Flatten([size], features.scale) if size else None
+    return Joined(spaces.packing, images, for_vector(vector) if vector and images and for_vector else vector, size)
+
+
 def build_features(config: Config, spaces: Spaces) -> nets.Encoder:
-    """The fixed encoder that every network but a CNN starts with."""
+    """The fixed encoder of numbered states, or of a vector."""
     features = config.features
     if config.network == "tabular" and features.kind not in ("one-hot", "boxes"):
         raise UserError(f"A tabular network needs discrete observations or boxes, not {features.kind} of {spaces}.")
@@ -44,7 +87,7 @@ def build_features(config: Config, spaces: Spaces) -> nets.Encoder:
         return nets.OneHot(spaces.discrete_sizes[0])
 
     setting, ranges = ("edges", features.edges) if features.kind == "boxes" else ("bounds", features.bounds)
-    if features.kind != "one-hot" and (spaces.kind == "image" or len(ranges) != spaces.shape[0]):
+    if features.kind != "one-hot" and (spaces.kind != "vector" or len(ranges) != spaces.shape[0]):
         raise UserError(
             f"{features.kind.capitalize()} need features.{setting}, with a list for each number of a vector, "
             f"and this environment has {spaces}. Set them, or use features.kind=raw."
@@ -69,9 +112,32 @@ def own_encoder(name: str, spaces: Spaces) -> nets.Encoder:
     if not (isinstance(kind, type) and issubclass(kind, nets.Encoder)):
         raise UserError(f"The network {name} must be a subclass of drl.nets.Encoder.")
     encoder = kind(spaces)
+    if spaces.packing:
+        encoder.register_forward_pre_hook(partial(_give_parts_by_name, spaces), prepend=True)
     blank = torch.from_numpy(np.zeros((2, *spaces.shape), spaces.dtype))
-    with torch.no_grad(), evaluating(encoder):
-        shape = tuple(encoder(blank).shape)
+    try:
+        with torch.no_grad(), evaluating(encoder):
+            shape = tuple(encoder(blank).shape)
+    except (TypeError, IndexError, KeyError, AttributeError, RuntimeError) as error:
+        if not spaces.is_nested:
+            raise
+        got, other = (
+            (f"its parts, in shapes {spaces.shapes}", "one vector") if spaces.packing else ("one vector", "its parts")
+        )
+        raise UserError(
+            f"{name} failed with {error!r}. It gets the observation as {got}. "
+            f"For {other}, set {assignment('features.flatten', not spaces.flatten)}."
+        ) from error
     if shape != (2, features := getattr(encoder, "features", None)):
         raise UserError(f"{name} must set self.features to its output's width. It is {features}, for a shape {shape}.")
     return encoder
+
+
+def _give_parts_by_name(spaces: Spaces, encoder: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Copies, which the encoder may view and write to. An exported graph's rows hold pixels as floats."""
+    if not isinstance(rows := inputs[0], Tensor):  # the user has called it with parts
+        return inputs
+    assert spaces.packing is not None
+    views = zip(spaces.parts, spaces.packing.views(rows), strict=True)
+    parts = {part.path: own_copy(view.byte() if part.dtype == np.uint8 else view) for part, view in views}
+    return nest(spaces.observation, parts), *inputs[1:]

@@ -17,7 +17,6 @@ from drl.envs import Spaces
 _VALUE_LAYERS = ("head.", "critic.")
 _REWARD_STATISTICS = ("unit", "log_temperature", "reward_sums.", "returns.support", "returns.edges")
 _POLICY_LAYERS = ("encoder.", "returns.", "head.", "actor.", "log_std")
-_FIRST_LAYERS = ("encoder.layers.0", "critic_encoder.layers.0")
 _FROZEN_COUNT = 1e12  # a normaliser that has seen so many numbers no longer moves
 
 
@@ -141,7 +140,7 @@ def _first_misfit(reasons: dict[str, str]) -> str:
 
 
 def _with_one_more_action(spaces: Spaces) -> Spaces:
-    return Spaces(spaces.observation, spaces.actions.with_one_more(), spaces.channels_last)
+    return spaces.with_actions(spaces.actions.with_one_more())
 
 
 def _values_in_new_units(start: StartingPoint, taken: State, wanted: State, same_task: bool) -> State:
@@ -162,11 +161,18 @@ def _values_in_new_units(start: StartingPoint, taken: State, wanted: State, same
 
 def _with_normaliser_folded_in(start: StartingPoint, taken: State, wanted: State) -> State:
     """First layers that were trained on standardised observations, for a network that takes them raw."""
-    saved, folded = start.weights, {}
-    if "observations.mean" in saved and "observations.mean" not in wanted and start.settings["network"] == "mlp":
+    saved, folded = start.weights, dict[str, Any]()
+    if "observations.mean" in saved and "observations.mean" not in wanted:
         mean, variance = saved["observations.mean"], saved["observations.variance"]
         scales = (variance + 1e-8).rsqrt() * (variance > 0)  # a number that never varied was read as 0
-        for layer in (layer for layer in _FIRST_LAYERS if f"{layer}.weight" in taken):
-            folded[f"{layer}.weight"] = weight = taken[f"{layer}.weight"] * scales
-            folded[f"{layer}.bias"] = taken[f"{layer}.bias"] - weight @ mean * start.settings["features"]["scale"]
+        if start.spaces.images:  # the vector has a layer of its own, whose first inputs are the measurements
+            first = "inputs.vector.layers.0"
+        elif start.settings["network"] == "mlp":
+            first = "layers.0"
+        else:
+            return folded
+        for layer in (f"{name}.{first}" for name in ("encoder", "critic_encoder") if f"{name}.{first}.weight" in taken):
+            folded[f"{layer}.weight"] = weight = taken[f"{layer}.weight"].clone()
+            measured = weight[:, : len(mean)].mul_(scales)
+            folded[f"{layer}.bias"] = taken[f"{layer}.bias"] - measured @ mean * start.settings["features"]["scale"]
     return folded

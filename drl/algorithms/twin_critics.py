@@ -73,13 +73,13 @@ class TwinCriticAlgorithm(ReplayAlgorithm):
         if self.features.kind != "raw" and not self.has_own_network:  # indices cannot be joined to an action
             critic_encoder = nets.MLP(critic_encoder, model.hidden[:1], model.layer_norm, model.activation == "tanh")
         inputs = critic_encoder.features + spaces.num_actions
-        normalised = self.update_settings.normalise_observations and self.sees_measurements(spaces)
+        normalised = self.update_settings.normalise_observations
         return nets.TwinCriticNetwork(
             encoder,
             critic_encoder,
             nets.TwinCritics(inputs, model.hidden, model.layer_norm, model.activation == "tanh", self.initialise),
             spaces.num_actions,
-            observations=ScaleFreeMoments(spaces.shape) if normalised else None,
+            observations=self.build_normaliser(spaces, ScaleFreeMoments) if normalised else None,
             bfloat16=bfloat16,
             **self.update_settings.model_dump(include={"temperature", "tune_temperature"}),
         )

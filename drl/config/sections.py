@@ -31,6 +31,8 @@ class Features(Section):
     bounds: list[tuple[Finite, Finite]] = []
     scale: Annotated[Level, Field(gt=0)] = 1.0
     channels: Literal["auto", "first", "last"] = "auto"
+    flatten: bool = True
+    codes: bool = False
     tiles: Annotated[Positive, Field(le=1000)] = 8
     tilings: Annotated[Positive, Field(le=256)] = 8
 

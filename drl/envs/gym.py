@@ -69,7 +69,7 @@ class GymVector(VectorEnv):
             if mask is not None:
                 masks[i] = spaces.read_mask(mask)
 
-        require_finite(observations)
+        require_finite(spaces.floats(observations))
         if seeds is not None:
             self.carried = [carrier.noted for carrier in self._carriers]
         return Outcome(observations, masks, actions, rewards, terminated, truncated, life_lost, scores)

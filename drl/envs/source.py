@@ -84,12 +84,16 @@ class EnvSource(ABC):
     def require_trainable(self) -> None:  # noqa: B027 (only a user's wrappers can be at fault)
         """Refuses what would give a new run misleading scores."""
 
-    def for_run(self, *, channels_last: bool | None, life_loss_ends_episode: bool, share_frames: bool) -> Self:
-        """The same environments, read as a run's settings say. `channels_last` of None leaves that to the shape."""
+    def with_spaces(self, spaces: Spaces) -> Self:
+        """The same environments, with their observations read in another way."""
         source = copy.copy(self)
+        source.spaces = spaces
+        return source
+
+    def for_run(self, spaces: Spaces, *, life_loss_ends_episode: bool, share_frames: bool) -> Self:
+        """The same environments, read as a run's settings say."""
+        source = self.with_spaces(spaces)
         source.life_loss_ends_episode = life_loss_ends_episode
-        if channels_last is not None:
-            source.spaces = self.spaces.with_channels_last(channels_last)
         if not self.has_emulators and not (share_frames and source.spaces.shape == self.spaces.shape):
             source.stack = 1
         return source
@@ -99,7 +103,7 @@ class EnvSource(ABC):
         """Which of a recipe's files suit it, best first: one for this environment, or for its spaces."""
         if self.protocol:
             return ["atari"]
-        if self.spaces.kind == "image":
+        if self.spaces.images:
             return ["image"]
         # A function counts as the registered environment that it wraps.
         env_id = without_checksum(self.name).removeprefix(FUNCTION_PREFIX).rpartition(":")[2]

@@ -1,5 +1,7 @@
 """An environment's spaces, and the arrays that stand for its observations inside the trainers."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import gymnasium as gym
@@ -7,13 +9,16 @@ import numpy as np
 from gymnasium import spaces
 
 from drl.core.errors import UserError
+from drl.core.packing import Packing
 from drl.core.records import Array
 from drl.envs.actions import UNBOUNDED, read_actions
-from drl.envs.observations import flattener, has_channels_last, read_array, read_state
+from drl.envs.observations.descriptions import describe, rebuild
+from drl.envs.observations.nesting import children, find, is_text, label, nest, require_length, walk
+from drl.envs.observations.parts import MASK_KEY as MASK_KEY
+from drl.envs.observations.parts import Image, Numbers, OneHots, Part, Shape, StateNumber, is_image, part_for
 
 MAX_STATES = 10_000_000
 MAX_ACTIONS = 100_000
-MASK_KEY = "action_mask"  # in `info`, or in a Dict observation
 
 
 def has_mask_key(observation: gym.Space[Any]) -> bool:
@@ -21,104 +26,183 @@ def has_mask_key(observation: gym.Space[Any]) -> bool:
 
 
 class Spaces:
-    """Observations come in three kinds:
+    """An environment's spaces as a network sees them. Observations come in four kinds:
 
     - discrete: a state's number, counted from 0, in shape [1];
     - image: [channels, height, width], from a 3-D box, a 2-D box of bytes, or a 4-D stack of images;
+    - parts: a Dict or Tuple with an image in it, packed into one row of bytes, which `split` takes apart;
     - vector: everything else, flattened, with discrete parts one-hot.
 
-    Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32.
-    `actions` is the action space's `Actions`. `num_actions` counts discrete choices, or continuous dimensions.
-    `channels_last` says how the environment lays out an image, where its shape should not decide.
+    Bytes stay bytes, and the network multiplies them by `scale`. Other numbers become float32. Text is left out.
+
+    Args:
+        observation: The environment's observation space.
+        action: Its action space.
+        channels_last: How it lays out its images, where their shapes should not decide.
+        flatten: Whether a Dict or Tuple is one vector. By default it is, unless it has an image.
+
+    Attributes:
+        shape: Of one encoded observation.
+        shapes: Of what `split` gives for one observation, in the space's own dicts and tuples.
+        actions: The action space's `Actions`.
+        num_actions: Counts discrete choices, or continuous dimensions.
     """
 
-    kind: Literal["discrete", "image", "vector"]
-    shape: tuple[int, ...]
+    kind: Literal["discrete", "image", "parts", "vector"]
+    shape: Shape
     dtype: type[np.generic]
 
-    def __init__(self, observation: gym.Space[Any], action: gym.Space[Any], channels_last: bool | None = None) -> None:
+    def __init__(
+        self,
+        observation: gym.Space[Any],
+        action: gym.Space[Any],
+        channels_last: bool | None = None,
+        flatten: bool | None = None,
+    ) -> None:
         self.observation, self.actions = observation, read_actions(action)
         self.num_actions, self.read_mask = self.actions.count, self.actions.read_mask
-        self._description: dict[str, Any] = {"observation": _describe(observation), "action": _describe(action)}
+        self.observes_mask = has_mask_key(observation) and self.actions.takes_masks
+        self._description: dict[str, Any] = {"observation": describe(observation), "action": describe(action)}
         if isinstance(action, spaces.Box):  # its bounds are part of the policy, so each is kept
             self._description["action"] |= {"low": action.low.tolist(), "high": action.high.tolist()}
-        self.discrete_sizes = _discrete_sizes(observation)  # empty unless every part is discrete
-        self.scale, self.channels_last = 1.0, False
-        self.kind, self.dtype = "vector", np.float32
-        self._flatten = flattener(observation)
-        self.observes_mask = has_mask_key(observation) and self.actions.takes_masks
 
-        if isinstance(observation, spaces.Discrete):
-            self.kind, self.shape, self.dtype = "discrete", (1,), np.int64
-        else:
-            self.shape = (spaces.flatdim(observation),)
-        if isinstance(observation, spaces.Box):
-            self._read_box(observation, channels_last)
-
-        if self.num_actions > MAX_ACTIONS or spaces.flatdim(observation) > MAX_STATES:
+        everything = list(walk(observation))
+        self.text_parts = [label(path) for path, space in everything if is_text(space)]
+        self._tuples = [(path, len(space)) for path, space in everything if isinstance(space, spaces.Tuple)]
+        arrays = [(path, space) for path, space in everything if children(space) is None and not is_text(space)]
+        if not arrays:
+            raise UserError("The observations hold only text, or nothing. Wrap the environment to give numbers.")
+        if self.num_actions > MAX_ACTIONS or sum(spaces.flatdim(space) for _, space in arrays) > MAX_STATES:
             raise UserError(
                 f"This environment is too large: the limits are {MAX_ACTIONS:,} actions, "
                 f"and {MAX_STATES:,} states or numbers in an observation."
             )
+        self.is_nested = children(observation) is not None
+        if flatten is None:
+            flatten = not any(is_image(space, path) for path, space in arrays)
+        self.flatten = flatten or not self.is_nested
+        self._lay_out([part_for(space, path, channels_last, self.flatten) for path, space in arrays], channels_last)
 
-    def _read_box(self, box: spaces.Box, channels_last: bool | None) -> None:
-        if box.dtype in (np.uint8, np.bool_):
-            self.dtype, self.scale = np.uint8, 1 / max(1, int(box.high.max()))
-        if len(box.shape) == 2 and self.dtype == np.uint8:
-            self.kind, self.shape = "image", (1, *box.shape)
-        elif len(box.shape) in (3, 4):
-            image = box.shape[-3:]
-            self.channels_last = has_channels_last(image) if channels_last is None else channels_last
-            self._description["channels_last"] = self.channels_last
-            height, width = image[:2] if self.channels_last else image[1:]
-            self.kind, self.shape = "image", (box.low.size // (height * width), height, width)
+    def _lay_out(self, parts: list[Part], channels_last: bool | None) -> None:
+        if not self.flatten:  # what is standardised comes first in a row, and images come last
+            parts.sort(key=lambda part: (not part.is_measurement, isinstance(part, Image), part.dtype == np.uint8))
+        self.parts, self.images = parts, [part for part in parts if isinstance(part, Image)]
+        self.shapes = nest(self.observation, {part.path: part.shape for part in parts})
+        whole = None if self.is_nested else parts[0]
+        # One that needs no flattening and no conversion, as nearly all do.
+        self._whole = (
+            whole if isinstance(whole, Numbers | StateNumber) and (self.images or len(whole.shape) == 1) else None
+        )
+        self.scale = whole.scale if isinstance(whole, Numbers) and whole.dtype == np.uint8 else 1.0
+        self.packing: Packing | None = None
+        self.channels_last: bool | None = False
+        self.discrete_sizes: list[int] = []  # empty unless every part is discrete
+        if not self.flatten:
+            self.packing = Packing(*([p.shape for p in parts if p.dtype == dtype] for dtype in (np.float32, np.uint8)))
+            self.kind, self.shape, self.dtype, self.channels_last = (
+                "parts",
+                (self.packing.size,),
+                np.uint8,
+                channels_last,
+            )
+            self._description |= {"flatten": False, "channels_last": channels_last}
+        elif isinstance(whole, Image):
+            self.kind, self.shape, self.dtype, self.channels_last = (
+                "image",
+                whole.shape,
+                whole.dtype,
+                whole.channels_last,
+            )
+            self._description["channels_last"] = whole.channels_last
+        else:
+            self.kind = "discrete" if isinstance(whole, StateNumber) else "vector"
+            self.shape, self.dtype = (size_of(parts),), parts[0].dtype
+            sizes = [part.sizes if isinstance(part, OneHots | StateNumber) else [] for part in parts]
+            self.discrete_sizes = [size for each in sizes for size in each] if all(sizes) else []
 
     def suggested_scale(self) -> float:
-        """For pixels that are not stored as bytes. A wider bound than theirs may be a mere guess."""
-        if self.kind != "image" or self.dtype == np.uint8:
-            return 1.0
-        brightest = self._description["observation"]["high"]
-        return 1 / brightest if 1 < brightest <= 255 else 1.0
+        """For a lone image whose pixels are not stored as bytes. A wider bound than theirs may be a mere guess."""
+        has_float_pixels = self.kind == "image" and self.dtype != np.uint8 and self.images[0].highest <= 255
+        return self.images[0].scale if has_float_pixels else 1.0
 
-    def frame_shape(self, stack: int) -> tuple[int, ...]:
+    def frame_shape(self, stack: int) -> Shape:
         """Of one of the `stack` frames that make up an observation."""
         return (self.shape[0] // stack, *self.shape[1:])
 
     def finite_bounds(self) -> list[tuple[float, float]]:
         """The range of each number of a vector, or nothing if any is unbounded."""
-        box = spaces.flatten_space(self.observation)
+        box = spaces.flatten_space(spaces.Tuple(part.space for part in self.parts))
         assert isinstance(box, spaces.Box)
         bounds = np.stack([box.low, box.high], axis=1).astype(float)
         return [(low, high) for low, high in bounds.tolist()] if (np.abs(bounds) < UNBOUNDED).all() else []
 
-    def encode(self, observation: Any) -> Array:
-        """One observation as the environment gives it, in `shape` and `dtype`. It may share that one's memory."""
-        space = self.observation
-        if isinstance(space, spaces.Box):
-            is_ready = type(observation) is np.ndarray and observation.dtype.type is self.dtype
-            array: Array = observation if is_ready else read_array(observation, space)
-            if array.shape != space.shape:
-                raise UserError(f"Expected an observation of shape {space.shape}, but got {array.shape}.")
-            if array.shape == self.shape and not self.channels_last:
-                return array
-            return (np.moveaxis(array, -1, -3) if self.channels_last else array).reshape(self.shape)
-        if isinstance(space, spaces.Discrete):
-            return np.array([read_state(observation, int(space.start), int(space.n))], np.int64)
-        return self._flatten(observation)
+    def encode(self, observation: Any, batch: Shape = ()) -> Array:
+        """An observation as the environment gives it, in `shape` and `dtype`. It may share that one's memory.
+
+        With a `batch` of (N,) it takes and gives N of them, as Gymnasium's vector environments stack them.
+        """
+        if (whole := self._whole) is not None:
+            return whole.arrange(whole.read(observation, batch))
+        arrays = [part.read(find(observation, part.path), batch) for part in self.parts]
+        for path, length in self._tuples:
+            require_length(observation, path, length)
+        return self.join(arrays, batch)
+
+    def join(self, arrays: Sequence[Array], batch: Shape = ()) -> Array:
+        """The rest of `encode`, for what each of `parts` has read."""
+        arranged = [part.arrange(array) for part, array in zip(self.parts, arrays, strict=True)]
+        if self._whole:
+            return arranged[0]
+        if self.packing:
+            return self.packing.pack(arranged, batch)
+        rows = [
+            array if array.ndim == len(batch) + 1 else array.reshape((*batch, size_of([part])))
+            for part, array in zip(self.parts, arranged, strict=True)
+        ]
+        return np.concatenate(rows, -1, dtype=self.dtype, casting="unsafe")
+
+    def split(self, observations: Any) -> Any:
+        """The parts of a batch of packed rows, in the space's own dicts and tuples. Other kinds pass through.
+
+        Each is a view in shape [batch, *its entry in `shapes`]. Images of bytes are bytes, and the rest is float32.
+        """
+        if self.packing is None:
+            return observations
+        views = zip(self.parts, self.packing.views(observations), strict=True)
+        return nest(self.observation, {part.path: view for part, view in views})
+
+    def floats(self, encoded: Array) -> Array:
+        """Those of the numbers that may not be finite."""
+        return self.packing.sections(encoded)[0] if self.packing else encoded
 
     def matches(self, other: Self) -> bool:
         """Whether a network made for one fits the other. The bounds of observations do not matter."""
-        if self.kind == "image" and self.observation.shape == other.observation.shape:
-            other = other.with_channels_last(self.channels_last)
-        fields = ("kind", "shape", "dtype")
+        if self.observation.shape == other.observation.shape:
+            other = other.read_as(self.channels_last, self.flatten)
         same_states = self.kind != "discrete" or self.observation == other.observation
         same_actions = self._description["action"] == other._description["action"]
-        return same_states and same_actions and all(getattr(self, field) == getattr(other, field) for field in fields)
+        return same_states and same_actions and self._layout() == other._layout()
 
-    def with_channels_last(self, channels_last: bool) -> Self:
-        return type(self)(self.observation, self.actions.space, channels_last)
+    def _layout(self) -> tuple[Any, ...]:
+        parts = [(part.name, part.shape, part.dtype) for part in self.parts] if self.packing else []
+        return self.kind, self.shape, self.dtype, parts
+
+    def read_as(self, channels_last: bool | None = None, flatten: bool | None = None) -> Self:
+        """The same spaces, with those arguments changed that are not None."""
+        wanted = (
+            self.channels_last if channels_last is None else channels_last,
+            self.flatten if flatten is None else flatten,
+        )
+        if wanted == (self.channels_last, self.flatten):
+            return self
+        return type(self)(self.observation, self.actions.space, *wanted)
+
+    def with_actions(self, action: gym.Space[Any]) -> Self:
+        return type(self)(self.observation, action, self.channels_last, self.flatten)
 
     def __str__(self) -> str:
+        if self.packing:
+            return f"parts of shapes {self.shapes} and {self.actions}"
         observations = self.observation if self.kind == "discrete" else f"{self.kind}s of shape {self.shape}"
         return f"{observations} and {self.actions}"
 
@@ -127,60 +211,13 @@ class Spaces:
 
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> Self:
+        """What a description leaves out is read as in formats 1 and 2."""
         shape = description["observation"].get("shape", ())
-        shorter_end_is_last = len(shape) >= 3 and shape[-1] < shape[-3]  # the rule of formats 1 and 2
-        channels_last = description.get("channels_last", shorter_end_is_last)
-        return cls(_rebuild(description["observation"]), _rebuild(description["action"]), channels_last)
+        shorter_end_is_last = len(shape) >= 3 and shape[-1] < shape[-3]
+        reading = description.get("channels_last", shorter_end_is_last), description.get("flatten", True)
+        return cls(rebuild(description["observation"]), rebuild(description["action"]), *reading)
 
 
-def _discrete_sizes(space: gym.Space[Any]) -> list[int]:
-    match space:
-        case spaces.Discrete():
-            return [int(space.n)]
-        case spaces.MultiDiscrete():
-            return space.nvec.ravel().tolist()
-        case spaces.Tuple() | spaces.Dict():
-            parts = [_discrete_sizes(part) for part in (space.values() if isinstance(space, spaces.Dict) else space)]
-            return [size for part in parts for size in part] if all(parts) else []
-    return []
-
-
-def _describe(space: gym.Space[Any]) -> dict[str, Any]:
-    match space:
-        case spaces.Discrete():
-            return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-        case spaces.Box():
-            bounds = {"low": space.low.min().item(), "high": space.high.max().item()}
-            return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
-        case spaces.MultiDiscrete():
-            return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-        case spaces.MultiBinary():
-            return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
-        case spaces.Tuple():
-            return {"type": "Tuple", "parts": [_describe(part) for part in space.spaces]}
-        case spaces.Dict():
-            return {
-                "type": "Dict",
-                "parts": [[np.asarray(key).item(), _describe(part)] for key, part in space.spaces.items()],
-            }
-    raise UserError(
-        f"{type(space).__name__} observations are not supported. Wrap the environment so that it gives "
-        "Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
-    )
-
-
-def _rebuild(described: dict[str, Any]) -> gym.Space[Any]:
-    match described["type"]:
-        case "Discrete":
-            return spaces.Discrete(described["n"], start=described["start"])
-        case "Box":
-            low, high = (np.full(described["shape"], described[end], described["dtype"]) for end in ("low", "high"))
-            return spaces.Box(low, high, dtype=low.dtype)
-        case "MultiDiscrete":
-            return spaces.MultiDiscrete(described["nvec"], start=described["start"])
-        case "MultiBinary":
-            return spaces.MultiBinary(described["shape"])
-        case "Tuple":
-            return spaces.Tuple(_rebuild(part) for part in described["parts"])
-        case _:
-            return spaces.Dict([(key, _rebuild(part)) for key, part in described["parts"]])
+def size_of(parts: Sequence[Part]) -> int:
+    """How many numbers they give a network."""
+    return sum(math.prod(part.shape) for part in parts)

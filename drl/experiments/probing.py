@@ -107,7 +107,7 @@ class Experiment:
                 for step in islice(_random_play(env, self.source.spaces), _PROBE_STEPS):
                     if found is None:  # after a seeded reset, which may load data and sets what was random
                         found, deadline = self.checksums(), time.monotonic() + _PROBE_SECONDS
-                    probe.append(_in_brief(step))
+                    probe.append(_in_brief(step, self.source.spaces))
                     if len(probe) >= _FEWEST_STEPS and time.monotonic() > deadline:
                         break
         self._tries.append(Evidence(self.checksums() if found is None else found, probe))
@@ -153,8 +153,9 @@ def _random_play(env: Env, spaces: Spaces) -> Iterator[TimeStep]:
         step = envs.step(spaces.actions.random(step.mask, rng))
 
 
-def _in_brief(step: TimeStep) -> list[float]:
-    arrays = (step.observation.ravel(), step.mask.ravel())
+def _in_brief(step: TimeStep, spaces: Spaces) -> list[float]:
+    numbers = np.concatenate(spaces.packing.sections(step.observation), 1) if spaces.packing else step.observation
+    arrays = (numbers.ravel(), step.mask.ravel())
     weighted = [array @ np.random.default_rng(0).standard_normal(array.size) for array in arrays]
     return [
         float(f"{number:.7g}") for number in (step.reward[0], 2 * step.terminated[0] + step.truncated[0], *weighted)

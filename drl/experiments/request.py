@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 from drl.algorithms import Algorithm, devices
 from drl.algorithms.registry import algorithm_of, validate
 from drl.algorithms.starting_point import StartingPoint
-from drl.config.overrides import Settings, from_assignments, merge, read_count
+from drl.config.overrides import Settings, from_assignments, merge, read_count, read_flag
 from drl.config.plugins import PART_NAME, adopt_parts, locate, named_parts
 from drl.config.schema import dotted
 from drl.core.errors import UserError
@@ -79,13 +79,19 @@ class Request:
         self._experiments: list[Experiment] = []
 
     def _read_recipe(self, released: bool = False) -> Recipe:
-        recipe = read_recipe(self._recipe_given, self.source.families, released)
+        recipe = read_recipe(self._recipe_given, self._source_for(self._early, released).families, released)
         if self._init_from:
             # A run's config.toml is then a recipe like ours: its exploration was not chosen for a trained policy.
             saved = [file for file in recipe.own if "format" in file and file.get("init_from", "") != self._init_from]
             own = [file for file in recipe.own if file not in saved]
             recipe = recipe._replace(built_in=[*recipe.built_in, *saved], own=own)
         return with_defaults(recipe, self._algorithm)
+
+    def _source_for(self, settings: Settings, is_old: bool) -> EnvSource:
+        """Read as `features.flatten` says. Formats 1 and 2 flattened every Dict and Tuple."""
+        flatten = dotted(settings).get("features.flatten", is_old or None)
+        spaces = self.source.spaces.read_as(flatten=None if flatten is None else read_flag("features.flatten", flatten))
+        return self.source.with_spaces(spaces)
 
     def with_seed(self, seed: int) -> Self:
         other = copy.copy(self)
@@ -116,7 +122,7 @@ class Request:
         usual = [dotted(_flattened(files, config.sized_for, ())) for files in recipes]
         written = dotted(_flattened(self.recipe.handwritten, config.sized_for, ()))
         given = {key for key, value in written.items() if all(value != each.get(key) for each in usual)}
-        return idle_settings(config, self.source.spaces, given | set(dotted(merge(*self._changes))))
+        return idle_settings(config, config.read_spaces(self.source.spaces), given | set(dotted(merge(*self._changes))))
 
     def experiment(self, config: Algorithm) -> Experiment:
         """Made once, for all seeds."""
@@ -165,13 +171,13 @@ class Request:
         recipes = dotted(_flattened(built_in, sized_for, ()))
         inherited = algorithm_of(plain).inherited_settings(self.start, source, recipes, dotted(chosen))
         config = with_defaults_changed(inherited)
-        stated = {"first": False, "last": True}.get(config.features.channels, source.spaces.channels_last)
-        if (fit := config.fit(self.start, source.spaces.with_channels_last(stated))).keeps_policy:
+        if (fit := config.fit(self.start, config.read_spaces(source.spaces))).keeps_policy:
             return with_defaults_changed(inherited | config.settings_for_loaded_policy(fit.same_task))
         return config
 
     def _validated(self, settings: Settings, chosen: Settings, sized_for: Any, old_run: Algorithm | None) -> Algorithm:
-        source = self.source
+        is_old = old_run is not None or "format" in settings  # what a run's own file leaves out did not exist then
+        source = self._source_for(settings, is_old)
         if settings.get("steps") == "auto" and source.suggested_steps:
             settings["steps"] = source.suggested_steps
 
@@ -181,7 +187,8 @@ class Request:
         defaults: Settings = {"horizon_steps": settings.get("steps"), "network": "auto"}
         # Format 1 did not scale images of floats.
         scale = old_run.features.scale if old_run else source.spaces.suggested_scale()
-        defaults["features"] = {"kind": "auto", "scale": scale}
+        codes = not is_old and any(image.may_hold_codes for image in source.spaces.images)
+        defaults["features"] = {"kind": "auto", "scale": scale, "flatten": source.spaces.flatten, "codes": codes}
         if source.suggested_gamma:
             defaults["gamma"] = source.suggested_gamma
         facts = {

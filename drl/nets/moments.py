@@ -3,27 +3,44 @@
 import torch
 from torch import Tensor, nn
 
+from drl.core.packing import Packing
+
 _MOST_DEVIATIONS = 10.0
 _SMALLEST_SIZE = 1e-18  # its square is about the least that float32 holds
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of all that it has observed. Calling it standardises its input."""
+    """The mean and variance of all that it has observed. Calling it standardises its input.
+
+    With a `packing`, inputs are packed rows whose first `shape[0]` floats are standardised. The rest stays as it is.
+    """
 
     mean: Tensor
     variance: Tensor
     count: Tensor
 
-    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, shape: tuple[int, ...] = (), packing: Packing | None = None) -> None:
         super().__init__()
+        self._packing = packing
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
         self.register_buffer("count", torch.zeros(()))
 
     def forward(self, values: Tensor) -> Tensor:
+        standardised = self._standardise(self._measurements(values))
+        if self._packing is None:
+            return standardised
+        start = standardised if values.is_floating_point() else standardised.contiguous().view(torch.uint8)
+        return torch.cat([start, values[..., start.shape[-1] :]], -1)
+
+    def _measurements(self, values: Tensor) -> Tensor:
+        return self._packing.sections(values)[0][..., : len(self.mean)] if self._packing else values
+
+    def _standardise(self, values: Tensor) -> Tensor:
         return ((values - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def observe(self, batch: Tensor) -> None:
+        batch = self._measurements(batch)
         mean = batch.mean(0)
         share = len(batch) / self.count.add_(len(batch))
         between = (1 - share) * (mean - self.mean).square()
@@ -38,7 +55,7 @@ class RunningMoments(nn.Module):
 class ScaleFreeMoments(RunningMoments):
     """Standardises alike in any units: its floor under the variance is only what rounding the mean would give."""
 
-    def forward(self, values: Tensor) -> Tensor:
+    def _standardise(self, values: Tensor) -> Tensor:
         variance = torch.addcmul(self.variance, self.mean, self.mean, value=1e-12).clamp(min=_SMALLEST_SIZE**2)
         return ((values - self.mean) * variance.rsqrt()).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 

@@ -1,8 +1,11 @@
 """A policy as one module, from the environment's own observations to its own actions, for exporters to trace."""
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from drl.policies.batches import MASK_PART, encode_parts, observation_parts
+from drl.envs.observations.parts import Numbers
+from drl.policies.batches import MASK_PART
 from drl.policies.policy import Policy
 
 
@@ -13,15 +16,33 @@ class Deployed(nn.Module):
         super().__init__()
         self.network, self._spaces, self._config = policy.network, policy.spaces, policy.config
         self.followed = Deployed(policy.followed) if policy.followed and not policy.is_random else None
-        self.parts = dict(observation_parts(policy.spaces.observation))
+        self.parts = {part.name: part.space for part in policy.spaces.parts}
 
     def forward(self, parts: list[Tensor], mask: Tensor | None) -> dict[str, Tensor]:
         if mask is not None and self._spaces.observes_mask:
             mask = mask & (parts[list(self.parts).index(MASK_PART)] != 0)
-        # Our own convolutions would move bytes as words, which ONNX cannot say. A user's network gets what it knows.
-        outputs = self.network.predict(encode_parts(self._spaces, parts, ":" in self._config.network), mask)
+        outputs = self.network.predict(self._encode(parts), mask)
         if self.followed:
             return {"action": self.followed(parts, mask)["action"], **outputs}
         if "action" in outputs:
             return outputs | {"action": self._spaces.actions.for_export(outputs["action"])}
         return outputs
+
+    def _encode(self, batches: list[Tensor]) -> Tensor:
+        """`Spaces.join`, but in floats: packed rows and our convolutions view bytes as words, which ONNX cannot say."""
+        spaces = self._spaces
+        arranged = [
+            part.arrange(
+                batch.reshape(-1, *part.read_shape).to(torch.float32 if isinstance(part, Numbers) else torch.int64),
+                torch.tensor,
+            )
+            for part, batch in zip(spaces.parts, batches, strict=True)
+        ]
+        if spaces.kind == "discrete":
+            return arranged[0]
+        if spaces.kind == "image":
+            encoded = arranged[0]
+        else:
+            encoded = torch.cat([array.reshape(array.shape[0], -1).float() for array in arranged], 1)
+        is_promised_bytes = ":" in self._config.network and spaces.dtype == np.uint8 and not spaces.packing
+        return encoded.byte() if is_promised_bytes else encoded

@@ -199,7 +199,7 @@ def _choose_actions(policy: Policy | ActionFunction, playing: list[Playing], sam
             episode.chosen = policy.choose(episode.given, episode.mask)
     elif playing:
         observations = np.array([episode.observation for episode in playing])
-        require_finite(observations)
+        require_finite(policy.spaces.floats(observations))
         masks = np.array([episode.mask for episode in playing])
         actions = policy.actions(observations, masks, [episode.rng for episode in playing] if sample else None)
         for episode, action in zip(playing, actions[:, None], strict=True):

@@ -26,7 +26,7 @@ class ActionFunction:
         self.spaces = spaces
         if isinstance(self._space, Box):  # with no bounds, its actions reach the environment unscaled and unclipped
             unbounded = Box(-np.inf, np.inf, self._space.shape, self._space.dtype.type)
-            self.spaces = Spaces(spaces.observation, unbounded, spaces.channels_last)
+            self.spaces = spaces.with_actions(unbounded)
 
     def choose(self, observation: Any, mask: Array) -> Array:
         """As a batch of one action, in the form that `spaces.actions` takes."""

@@ -23,7 +23,7 @@ from drl.envs.names import import_requested
 from drl.envs.spaces import MASK_KEY
 from drl.nets import PolicyNetwork
 from drl.ops.masks import epsilon_greedy
-from drl.policies.batches import encode_parts, read_masks, read_parts
+from drl.policies.batches import read_masks, read_parts
 from drl.storage.folder import RunFolder
 from drl.storage.trees import read_tree, write_tree
 
@@ -77,7 +77,7 @@ class Policy:
             masks: Flags of the legal actions, in shape [N, actions].
             sample: An actor-critic draws the actions.
         """
-        parts = read_parts(self.spaces.observation, observations)
+        parts = read_parts(self.spaces, observations)
         legal, actions = read_masks(self.spaces, masks, parts), self.spaces.actions
         count, rows = (
             len(next(iter(parts.values()))),
@@ -85,17 +85,17 @@ class Policy:
         )
         chosen = np.empty((count, *actions.shape), actions.dtype)
         for piece in (slice(start, start + rows) for start in range(0, count, rows)):
-            encoded = self._encode(part[piece] for part in parts.values()).numpy()
+            encoded = self._encode(part[piece] for part in parts.values())
             chosen[piece] = self._choose(encoded, None if legal is None else legal[piece], sample)
         return actions.batch_for_env(chosen)
 
     def encode_batch(self, observations: Any) -> torch.Tensor:
         """The input of `network` for the observations that `act_batch` takes, in shape [N, *spaces.shape]."""
-        return self._encode(read_parts(self.spaces.observation, observations).values()).to(self.device)
+        return torch.from_numpy(self._encode(read_parts(self.spaces, observations).values())).to(self.device)
 
-    def _encode(self, parts: Iterable[Array]) -> torch.Tensor:
-        # Copies, since a user's network may write to its input.
-        return encode_parts(self.spaces, [torch.from_numpy(part.copy()) for part in parts]).contiguous()
+    def _encode(self, parts: Iterable[Array]) -> Array:
+        arrays = list(parts)
+        return self.spaces.join(arrays, arrays[0].shape[:1]).copy()  # a user's network may write to its input
 
     def _choose(self, encoded: Array, masks: Array | None, sample: bool) -> Array:
         actions = self.actions(encoded, masks, [self._rng] * len(encoded) if sample else None)
@@ -157,7 +157,7 @@ class Policy:
         if isinstance(observation, torch.Tensor):  # it may be on a GPU, or need gradients
             observation = observation.numpy(force=True)
         batch = self.spaces.encode(observation)[None].copy()
-        if not all_finite(batch):
+        if not all_finite(self.spaces.floats(batch)):
             raise UserError("The observation has a NaN or an infinity in it.")
         return batch
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
+from gymnasium.spaces import MultiDiscrete
 
 from drl.algorithms import Resources
 from drl.core.errors import UserError
@@ -19,8 +19,8 @@ from drl.core.spelling import option
 from drl.envs import EnvFunction, EnvSource, Spaces
 from drl.envs.gym import Env
 from drl.envs.names import import_requested
+from drl.envs.observations.parts import OneHots
 from drl.experiments.fine_tuning import start_of_run
-from drl.policies.batches import one_hot
 from drl.policies.policy import Policy
 from drl.policies.sources import saved_source
 from drl.problems.bicycle import BicycleEnv
@@ -92,7 +92,8 @@ def _all_states(spaces: Spaces) -> tuple[list[tuple[int, ...]] | None, Array]:
             f"{math.prod(sizes):,} combinations are too many to show. The limit is {MOST_PRINTED_STATES:,}."
         )
     combinations = list(np.ndindex(*sizes))
-    return combinations, one_hot(torch.tensor(combinations), np.zeros_like(sizes), np.array(sizes)).numpy()
+    one_hots = OneHots(MultiDiscrete(sizes), ()).arrange(np.array(combinations))
+    return combinations, one_hots.astype(np.float32)
 
 
 def _show_bicycle(folder: RunFolder, policy: Policy, source: EnvSource, plot: str | os.PathLike[str] | None) -> str:

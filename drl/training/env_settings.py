@@ -7,12 +7,13 @@ from drl.envs import EnvSource, Spaces
 
 def configure_source(source: EnvSource, config: Algorithm, saved_spaces: Spaces | None = None) -> EnvSource:
     """A run that continues reads images as its `saved_spaces` did."""
-    stated = {"first": False, "last": True}.get(config.features.channels)
-    if stated is not None and (source.has_emulators or len(source.spaces.observation.shape or ()) < 3):
+    spaces = config.read_spaces(source.spaces)
+    has_channels = not source.has_emulators and any(len(image.read_shape) > 2 for image in spaces.images)
+    if config.features.channels != "auto" and not has_channels:
         raise UserError(f"features.channels is for your own images of three axes, and {source.name} gives none.")
     is_game = config.protocol != "none"
     source = source.for_run(
-        channels_last=saved_spaces.channels_last if saved_spaces else stated,
+        spaces.read_as(saved_spaces.channels_last) if saved_spaces else spaces,
         life_loss_ends_episode=config.life_loss_ends_episode,
         share_frames=is_game and config.shares_frames,
     )

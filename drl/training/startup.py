@@ -219,6 +219,8 @@ def _announce(config: Algorithm, source: EnvSource, device: torch.device, displa
         f"Training {config.recipe} on {source.name}{protocol}: {config.network} network, {device.type}, "
         f"gamma {config.gamma:g}, episodes cut at {config.max_episode_steps:,} steps."
     )
+    if source.spaces.text_parts:
+        display.say(f"Text is left out, so the agent does not see {' or '.join(source.spaces.text_parts)}.")
 
 
 def _announce_finished(config: Algorithm, folder: RunFolder, record: Record, display: ProgressDisplay) -> None:

@@ -117,7 +117,7 @@ class ClassicAlgorithm(Algorithm):
         return None if self.classic.policy == "random" else self.classic.policy
 
     def host_bytes(self, source: EnvSource) -> int:
-        return PROCESS_BYTES + self._table_bytes(source.spaces)
+        return PROCESS_BYTES + self._table_bytes(self.read_spaces(source.spaces))
 
     def _table_bytes(self, spaces: Spaces) -> int:
         with torch.device("meta"):
@@ -131,7 +131,10 @@ class ClassicAlgorithm(Algorithm):
         require_discrete_actions(settings, source)
         if source.spaces.kind == "image":
             raise UserError(f"Classic agents need numbered states or vectors, and {source.name} gives images. Use dqn.")
-        features = resolved_features(settings, source.spaces, prefers_one_hot=True, otherwise="tiles")
+        features = resolved_features(
+            settings, source.spaces.read_as(flatten=True), prefers_one_hot=True, otherwise="tiles"
+        )
+        features["flatten"] = given.get("features", {}).get("flatten", True)
         if (network := settings["network"]) == "auto":
             network = "tabular" if features["kind"] in ("one-hot", "boxes") else "linear"
         return settings | {"network": network, "features": features}
@@ -145,7 +148,7 @@ class ClassicAlgorithm(Algorithm):
         yield from super().idle_rules(spaces)
         yield from feature_rules(self.features.kind)
         yield True, "machine.replay", f"in {self.algorithm}, which has no replay"
-        yield True, "machine.precision machine.graphs", "on classic agents"
+        yield True, "machine.precision machine.graphs features.flatten features.codes", "on classic agents"
         yield bool(self.init_from), "classic.initial_value", "with init_from"
         yield not self.classic.trace_decay, "classic.traces", "without classic.trace_decay"
         yield self._acts_at_random and self.classic.epsilon != 1, "classic.epsilon", "when the policy is random"

@@ -42,7 +42,7 @@ def stack_depth(env: Env) -> int:
     if stacker is None:
         return 1
     envs, rng = GymVector([env]), np.random.default_rng(0)
-    if envs.spaces.shape[0] % stacker.stack_size:
+    if envs.spaces.packing or envs.spaces.shape[0] % stacker.stack_size:
         return 1
     frames = NewestFrames(envs, stacker.stack_size)
     try:

@@ -1,0 +1,1 @@
+"""Observations: their parts, the Dicts and Tuples that hold those, and how a file describes a space."""
