@@ -8,6 +8,7 @@ from torch import Tensor
 from drl.agents.agent import Agent
 from drl.core.records import Array, TimeStep, Transitions
 from drl.memory import Replay
+from drl.runtime.capture import TAPE_BYTES
 
 
 class ReplayAgent(Agent, ABC):
@@ -17,6 +18,7 @@ class ReplayAgent(Agent, ABC):
     """
 
     batch_size: int
+    tape_bytes = TAPE_BYTES  # on a CPU, a call with larger intermediate results runs eagerly
 
     def draw_for_acting(self, count: int, rng: np.random.Generator) -> list[Array]:
         """Further arguments of `act`, for `count` observations."""

@@ -38,6 +38,7 @@ class TwinCriticAgent(ReplayAgent):
     """
 
     network: TwinCriticNetwork
+    tape_bytes = 48 * 2**20  # an update has hundreds of small operators, so a larger tape than usual still pays
 
     def __init__(
         self,

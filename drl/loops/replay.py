@@ -58,7 +58,7 @@ class ReplayLoop:
         self._rng = rng
         self._longest_burst = max(1, min(_BURST_UPDATES, _BURST_SAMPLES // agent.batch_size))
         self._replay_on_device = replay.device.type == agent.device.type
-        self.capturer = Capturer(agent.device, graphs)
+        self.capturer = Capturer(agent.device, graphs, agent.tape_bytes)
         self._actors = Actors(groups, agent.act, self.capturer)
         self._learn = self.capturer(self._update_from)
         self._draws_to_act = True  # until a turn shows otherwise

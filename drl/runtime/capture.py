@@ -17,7 +17,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -37,6 +37,8 @@ Argument: TypeAlias = Array | Rows
 # Libraries set themselves up in the first calls, which a graph may not contain. These calls are real ones.
 _WARM_UP_CALLS = 3
 _ALIGNMENT_BYTES = 256
+# Past this size of intermediate results, arithmetic usually dominates, and reusing memory is quicker than a tape.
+TAPE_BYTES = 8 * 2**20
 
 
 class Capturer:
@@ -46,8 +48,8 @@ class Capturer:
     still use. So no two loops share a stream.
     """
 
-    def __init__(self, device: torch.device, graphs: bool = True) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, graphs: bool = True, tape_bytes: int = TAPE_BYTES) -> None:
+        self.device, self.tape_bytes = device, tape_bytes
         self.failure: str | None = None  # why a capture failed. No other is tried after that.
         self.runner = _RUNNERS.get(device.type, _Eager) if graphs else _Eager
         if self.runner is _Taped and _tape_class() is None:
@@ -167,7 +169,7 @@ class _Taped(_Eager):
         self._buffers = [argument.numpy() for argument in self._arguments]
         new_tape = _tape_class()
         assert new_tape is not None, "the capturer has checked"
-        self._new_tape = new_tape
+        self._new_tape = partial(new_tape, capturer.tape_bytes)
         self._tape: Tape | None = None
         self._recordings_left = 2
         self._replayed_output: Array | None = None

@@ -6,6 +6,7 @@ kernels, so it gives the same bits.
 It rests on private parts of PyTorch. Importing this module tries them out, and raises if they have changed.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,8 +17,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# A tape keeps every intermediate result. Past this size arithmetic dominates, and reusing memory is quicker.
-_MAX_BYTES = 8 * 2**20
+_LARGEST_COPIED_BYTES = 8 * 2**20
 _DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # Common operators whose functions in `torch` take the same arguments, and parse them in half the time.
 _QUICK_NAMES = (
@@ -38,11 +38,14 @@ class _Call(NamedTuple):
 
 
 class Tape(TorchDispatchMode):
-    """Operators run as usual inside `with tape:`, and `replay` then runs them again, if the tape is `usable`."""
+    """Operators run as usual inside `with tape:`, and `replay` then runs them again, if the tape is `usable`.
 
-    def __init__(self) -> None:
+    A tape keeps every intermediate result, and gives up when those pass `max_bytes`.
+    """
+
+    def __init__(self, max_bytes: float = math.inf) -> None:
         super().__init__()
-        self.usable = True
+        self.usable, self._max_bytes = True, max_bytes
         self._calls: list[_Call] = []
         self._steps: list[Callable[[], object]] = []
         self._bytes = 0
@@ -63,7 +66,7 @@ class Tape(TorchDispatchMode):
         # Aliases, because autograd copies a gradient that anything else refers to.
         self._calls.append(_Call(operator, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
         self._bytes += 0 if mutates else sum(tensor.nbytes for tensor in _tensors(result))
-        if self._bytes > _MAX_BYTES or _DEPENDS_ON_DATA.intersection(operator.tags):
+        if self._bytes > self._max_bytes or _DEPENDS_ON_DATA.intersection(operator.tags):
             self.usable, self._calls = False, []
         return result
 
@@ -93,7 +96,7 @@ def _rehearse(call: _Call) -> bool:
     has_effects = operator._schema.is_mutable or torch.Tag.nondeterministic_seeded in operator.tags
     if not has_effects and (operator, len(shapes)) not in _rehearsed:
         # Batch normalisation writes to its statistics without declaring it, so small arguments are copied.
-        args = tree_map_only(Tensor, lambda tensor: tensor if tensor.nbytes > _MAX_BYTES else tensor.clone(), args)
+        args = tree_map_only(Tensor, lambda one: one if one.nbytes > _LARGEST_COPIED_BYTES else one.clone(), args)
         with torch.inference_mode():
             again = operator(*args, **kwargs)
         _rehearsed[operator, len(shapes)] = shapes == [tensor.shape for tensor in _tensors(again)]
@@ -120,6 +123,8 @@ def _in_place(call: _Call) -> Callable[[], object]:
     operator, args, kwargs, result = call
     if operator._schema.is_mutable:
         return partial(_QUICK.get(operator.overloadpacket, operator._op), *args, **kwargs)
+    if operator is torch.ops.aten._to_copy.default:  # its `out` form would convert, and then copy
+        return partial(result.copy_, args[0])
     results = result if isinstance(result, tuple) else (result,)
     for name in operator.overloadpacket.overloads():
         overload = getattr(operator.overloadpacket, name)
