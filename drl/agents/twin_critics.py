@@ -54,7 +54,7 @@ class TwinCriticAgent(ReplayAgent):
         learning_rate: Schedule | None = None,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        super().__init__(network, optimizer, learning_rate, ("q", "loss", "gradient_norm", "policy_loss"))
+        super().__init__(network, optimizer, learning_rate, ("q", "loss", "policy_loss", "gradient_norm"))
         self.actor_optimizer, self.batch_size, self.updates = actor_optimizer, batch_size, 0
         if learning_rate is not None:
             tie_to_schedule(actor_optimizer, learning_rate(0))
@@ -139,7 +139,7 @@ class TwinCriticAgent(ReplayAgent):
             if actor_noise is not None:
                 actor = partial(self._actors_objective, inputs, features, actor_noise, shares)
                 (actor_losses,) = descend(self.actor_optimizer, actor, self._max_gradient_norm, measure=False)
-                self._metrics.add(torch.stack([q.mean(), losses.mean(), *norm, actor_losses.mean()]))
+                self._metrics.add(torch.cat([torch.stack([q[0], losses, actor_losses]).mean(1), norm[0][None]]))
                 self.target.sync()
         return None if weights is None else (q - targets).abs().mean(0)
 
@@ -190,7 +190,7 @@ class SAC(TwinCriticAgent):
             *self.network.q_values(features, actions)
         )
         # This term is 0, and its gradient lowers the temperature while the entropy is above its target.
-        return losses + (self._log_temperature - self._log_temperature.detach()) * (entropy - self._target_entropy)
+        return losses.addcmul(self._log_temperature - self._log_temperature.detach(), entropy - self._target_entropy)
 
     def take_metrics(self, steps: int) -> dict[str, float]:
         return super().take_metrics(steps) | {"temperature": (self._log_temperature.exp() * self.network.unit).item()}

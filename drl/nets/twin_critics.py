@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from drl.core.records import Array
 from drl.nets.encoders.basic import MLP, Encoder, encode
-from drl.nets.layers import Dense
+from drl.nets.layers import Dense, dense
 from drl.nets.moments import RunningMoments
 from drl.nets.policy_network import PolicyNetwork
 
@@ -151,8 +151,10 @@ class TwinCriticNetwork(PolicyNetwork):
         """The means and log standard deviations before the tanh, each in shape [batch, dimension]."""
         assert self.deviation is not None, "the policy is deterministic"
         features = encode(self.encoder, self._bfloat16 and self.training, inputs)
-        log_std = self.deviation(features).sigmoid() * (_HIGHEST_LOG_STD - _LOWEST_LOG_STD) + _LOWEST_LOG_STD
-        return self.actor(features), log_std
+        # So narrow a product takes as long for both layers as for one.
+        weight, bias = map(torch.cat, zip(self.actor.parameters(), self.deviation.parameters(), strict=True))
+        mean, deviation = dense(features, weight, bias).chunk(2, 1)
+        return mean, deviation.sigmoid() * (_HIGHEST_LOG_STD - _LOWEST_LOG_STD) + _LOWEST_LOG_STD
 
     def draw(self, inputs: Tensor, noise: Tensor) -> Tensor:
         """Actions from the policy, for standard normal `noise` in shape [batch, dimension]."""

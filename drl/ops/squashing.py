@@ -13,5 +13,6 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     """Draws for standard normal `noise`, in shape [batch, dimension], and their log-densities, in shape [batch]."""
     drawn = torch.addcmul(mean, log_std.exp(), noise)
     # The log of tanh's slope is log(4) - 2 * flatness. Unlike log(1 - tanh²), this stays exact at the bounds.
-    flatness = drawn + 2 * functional.softplus(-drawn, beta=2)
-    return drawn.tanh(), (2 * flatness - log_std - (0.5 * noise * noise + _LOG_CONSTANT)).sum(1)
+    flatness = functional.softplus(drawn + drawn) - drawn
+    terms = torch.addcmul(log_std, noise, noise, value=0.5).sub(flatness, alpha=2)
+    return drawn.tanh(), -_LOG_CONSTANT * mean.shape[1] - terms.sum(1)

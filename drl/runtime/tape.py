@@ -111,11 +111,14 @@ def _is_view(result: Any, args: Any) -> bool:
 
 
 def _without_constants(calls: list[_Call]) -> list[_Call]:
-    """PyTorch makes a tensor of each Python number in a `where`. It is still there, unless something wrote to it."""
+    """PyTorch makes a tensor of each Python number in a `where`. It is still there, unless something wrote to it.
+
+    So are the ones that start a backward pass.
+    """
     mutating = [(call.args, call.kwargs) for call in calls if call.operator._schema.is_mutable]
     written = {tensor.data_ptr() for tensor in _tensors(mutating)}
-    constant = torch.ops.aten.scalar_tensor.default
-    return [call for call in calls if call.operator is not constant or call.result.data_ptr() in written]
+    constants = torch.ops.aten.scalar_tensor.default, torch.ops.aten.ones_like.default
+    return [call for call in calls if call.operator not in constants or call.result.data_ptr() in written]
 
 
 def _in_place(call: _Call) -> Callable[[], object]:
