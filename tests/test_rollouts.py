@@ -146,8 +146,8 @@ def test_q_agents_name_the_recipes_for_continuous_actions(recipe):
 
 def test_other_action_spaces_are_refused_by_name():
     env = Loop()
-    env.action_space = spaces.MultiDiscrete([2, 2])
-    with pytest.raises(drl.UserError, match="has MultiDiscrete"):
+    env.action_space = spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1)])
+    with pytest.raises(drl.UserError, match="has Tuple"):
         train(lambda: env, "ppo")
 
 

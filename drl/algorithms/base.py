@@ -20,6 +20,7 @@ from drl.config.types import capped, levels
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
+from drl.envs.actions import JointActions, MultiActions
 from drl.loops import Loop
 from drl.nets import PolicyNetwork
 from drl.runtime import machine
@@ -29,6 +30,7 @@ from drl.runtime.generators import seeded_globals
 IdleRules: TypeAlias = Iterator[tuple[bool, str, str]]
 
 PROCESS_BYTES = 500_000_000  # Python with PyTorch, and what saving holds for a moment
+_MOST_COMBINATIONS = 1024  # each needs its own experience, and a byte in each row of a replay
 _MOST_EPSILON_ON_A_NEW_TASK = 0.1  # for a loaded policy, which more random actions would hide
 
 
@@ -67,6 +69,7 @@ class Algorithm(Config, ABC):
         network_settings: Its own settings that shape its network, such as `("mine.width",)`. With `init_from`, they
             come from the file unless the user gives them.
         learns_to_act: False if it only learns the values of a given policy.
+        one_value_per_action: Whether it takes an action of several parts as one choice among their combinations.
     """
 
     base_recipe: ClassVar[str | None] = None
@@ -74,6 +77,7 @@ class Algorithm(Config, ABC):
     capturable: ClassVar[bool] = False
     can_sample: ClassVar[bool] = False
     learns_to_act: ClassVar[bool] = True
+    one_value_per_action: ClassVar[bool] = False
     network_settings: ClassVar[tuple[str, ...]] = ()
 
     _loaded: Fit | None = None
@@ -88,6 +92,8 @@ class Algorithm(Config, ABC):
 
     def read_spaces(self, spaces: Spaces) -> Spaces:
         """An environment's spaces, as the section `features` says to read them."""
+        if self.one_value_per_action and isinstance(spaces.actions, MultiActions):
+            spaces = spaces.with_actions(JointActions(spaces.actions))
         return spaces.read_as({"first": False, "last": True}.get(self.features.channels), self.features.flatten)
 
     def initial_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
@@ -196,8 +202,16 @@ class Algorithm(Config, ABC):
 
 
 def require_discrete_actions(settings: Settings, source: EnvSource) -> None:
-    if not source.spaces.actions.takes_masks:
+    """For an algorithm that has `one_value_per_action`."""
+    actions, recipe = source.spaces.actions, settings["recipe"]
+    if not actions.takes_masks:
         raise UserError(
-            f"{settings['recipe']} needs a Discrete action space, and {source.name} has "
-            f"{source.spaces.actions.space}. These take continuous actions: sac, td3, ppo, a2c, a3c and reinforce."
+            f"{recipe} needs a Discrete action space, and {source.name} has "
+            f"{actions.space}. These take continuous actions: sac, td3, ppo, a2c, a3c and reinforce."
+        )
+    if isinstance(actions, MultiActions) and actions.combinations > _MOST_COMBINATIONS:
+        count = f"{actions.combinations:,}" if actions.combinations < 10**15 else "more than 10^15"
+        raise UserError(
+            f"{recipe} learns a value for each combination of an action's parts, and takes {_MOST_COMBINATIONS:,} at "
+            f"most. {source.name} has {actions.space}, with {count}. Use ppo, which chooses each part on its own."
         )

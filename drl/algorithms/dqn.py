@@ -63,6 +63,7 @@ class DQNAlgorithm(ReplayAlgorithm):
     """DQN with the section `dqn`. A subclass usually overrides `build_agent`, and `build_network` to add layers."""
 
     base_recipe = "dqn"
+    one_value_per_action = True
     section = "dqn"
     dqn: DQNSettings
 

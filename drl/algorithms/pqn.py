@@ -24,6 +24,7 @@ class PQNAlgorithm(RolloutAlgorithm):
     """PQN with the sections `pqn` and `rollout`. A subclass overrides `build_agent`, using `agent_arguments`."""
 
     base_recipe = "pqn"
+    one_value_per_action = True
     pqn: PQNSettings
 
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> nets.QNetwork:

@@ -67,7 +67,7 @@ class GymVector(VectorEnv):
                 self._lives[i] = info.get("lives", 0)
             observations[i] = spaces.encode(observation)
             if mask is not None:
-                masks[i] = spaces.read_mask(mask)
+                masks[i] = spaces.read_mask(mask, i in self.final_infos)
 
         require_finite(spaces.floats(observations))
         if seeds is not None:

@@ -5,21 +5,23 @@ import dataclasses
 import difflib
 import os
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from drl.core.errors import UserError
 from drl.envs import names
+from drl.envs.actions import MultiActions, suited_to_mask
 from drl.envs.ale import atari, wrapped
 from drl.envs.gym import SAME_OBJECT, Env, GymVector
 from drl.envs.source import EnvSource, shortened
-from drl.envs.spaces import Spaces
+from drl.envs.spaces import MASK_KEY, Spaces
 from drl.envs.subprocesses import SubprocessVector
 from drl.envs.vector import VectorEnv
 from drl.envs.wrappers.conventions import conventional
@@ -54,7 +56,6 @@ class GymSource(EnvSource):
                     raise UserError(f"{type(probe.unwrapped).__name__} has no {space}. Set self.{space} in __init__.")
             self.spaces = Spaces(probe.observation_space, probe.action_space)
             self.maze = probe.unwrapped.maze if isinstance(probe.unwrapped, MazeEnv) else None
-            self.action_names = _action_names(probe, self.spaces)
             self.suggested_gamma = getattr(probe.unwrapped, "suggested_gamma", None)
             self.suggested_steps = getattr(probe.unwrapped, "suggested_steps", None)
             self.frames_per_second = probe.metadata.get("render_fps") or 30
@@ -68,6 +69,9 @@ class GymSource(EnvSource):
             self.max_episode_steps = limit or self.own_limit or DEFAULT_MAX_EPISODE_STEPS
             if self.protocol:
                 self.stack = wrapped.stack_depth(conventional(probe))
+            if isinstance(actions := self.spaces.actions, MultiActions):
+                self.spaces = self.spaces.with_actions(suited_to_mask(actions, _opening_mask(probe)))
+            self.action_names = action_names(probe.unwrapped, self.spaces)
 
     def single(self) -> Env:
         return conventional(self._make(self.max_episode_steps))
@@ -155,6 +159,14 @@ def _own_limit(env: Env) -> int | None:
     return getattr(env, "suggested_max_episode_steps", None)
 
 
-def _action_names(env: Env, spaces: Spaces) -> Sequence[str]:
-    numbers = spaces.actions.names()
-    return getattr(env.unwrapped, "action_names", _TOY_TEXT_ACTIONS.get(type(env.unwrapped).__name__, numbers))
+def _opening_mask(env: Env) -> Any:
+    from drl.runtime.generators import seeded_globals  # it needs PyTorch, which `drl list` does not wait for
+
+    with suppress(Exception), seeded_globals(np.random.default_rng(0)):  # training reports an environment's errors
+        return conventional(env).reset(seed=0)[1].get(MASK_KEY)
+    return None
+
+
+def action_names(core: Any, spaces: Spaces) -> Sequence[str]:
+    given: Any = getattr(core, "action_names", _TOY_TEXT_ACTIONS.get(type(core).__name__, ()))
+    return given if hasattr(given, "__len__") and len(given) == spaces.num_actions else spaces.actions.names()

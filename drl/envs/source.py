@@ -85,9 +85,11 @@ class EnvSource(ABC):
         """Refuses what would give a new run misleading scores."""
 
     def with_spaces(self, spaces: Spaces) -> Self:
-        """The same environments, with their observations read in another way."""
+        """The same environments, with their observations or actions read in another way."""
         source = copy.copy(self)
         source.spaces = spaces
+        if spaces.actions.layout != self.spaces.actions.layout:
+            source.action_names = spaces.actions.names()
         return source
 
     def for_run(self, spaces: Spaces, *, life_loss_ends_episode: bool, share_frames: bool) -> Self:

@@ -11,14 +11,13 @@ from gymnasium import spaces
 from drl.core.errors import UserError
 from drl.core.packing import Packing
 from drl.core.records import Array
-from drl.envs.actions import UNBOUNDED, read_actions
+from drl.envs.actions import MAX_ACTIONS, UNBOUNDED, Actions, JointActions, MultiActions, read_actions
 from drl.envs.observations.descriptions import describe, rebuild
 from drl.envs.observations.nesting import children, find, is_text, label, nest, require_length, walk
 from drl.envs.observations.parts import MASK_KEY as MASK_KEY
 from drl.envs.observations.parts import Image, Numbers, OneHots, Part, Shape, StateNumber, is_image, part_for
 
 MAX_STATES = 10_000_000
-MAX_ACTIONS = 100_000
 
 
 def has_mask_key(observation: gym.Space[Any]) -> bool:
@@ -37,7 +36,7 @@ class Spaces:
 
     Args:
         observation: The environment's observation space.
-        action: Its action space.
+        action: Its action space, or the `Actions` that stand for it.
         channels_last: How it lays out its images, where their shapes should not decide.
         flatten: Whether a Dict or Tuple is one vector. By default it is, unless it has an image.
 
@@ -55,14 +54,17 @@ class Spaces:
     def __init__(
         self,
         observation: gym.Space[Any],
-        action: gym.Space[Any],
+        action: gym.Space[Any] | Actions,
         channels_last: bool | None = None,
         flatten: bool | None = None,
     ) -> None:
         self.observation, self.actions = observation, read_actions(action)
         self.num_actions, self.read_mask = self.actions.count, self.actions.read_mask
         self.observes_mask = has_mask_key(observation) and self.actions.takes_masks
+        action = self.actions.space
         self._description: dict[str, Any] = {"observation": describe(observation), "action": describe(action)}
+        if isinstance(self.actions, JointActions):
+            self._description["joint_actions"] = {"has_joint_masks": self.actions.has_joint_masks}
         if isinstance(action, spaces.Box):  # its bounds are part of the policy, so each is kept
             self._description["action"] |= {"low": action.low.tolist(), "high": action.high.tolist()}
 
@@ -195,9 +197,9 @@ class Spaces:
         )
         if wanted == (self.channels_last, self.flatten):
             return self
-        return type(self)(self.observation, self.actions.space, *wanted)
+        return type(self)(self.observation, self.actions, *wanted)
 
-    def with_actions(self, action: gym.Space[Any]) -> Self:
+    def with_actions(self, action: gym.Space[Any] | Actions) -> Self:
         return type(self)(self.observation, action, self.channels_last, self.flatten)
 
     def __str__(self) -> str:
@@ -215,7 +217,9 @@ class Spaces:
         shape = description["observation"].get("shape", ())
         shorter_end_is_last = len(shape) >= 3 and shape[-1] < shape[-3]
         reading = description.get("channels_last", shorter_end_is_last), description.get("flatten", True)
-        return cls(rebuild(description["observation"]), rebuild(description["action"]), *reading)
+        space, joint = rebuild(description["action"]), description.get("joint_actions")
+        actions = space if joint is None else JointActions(MultiActions(space), **joint)
+        return cls(rebuild(description["observation"]), actions, *reading)
 
 
 def size_of(parts: Sequence[Part]) -> int:

@@ -15,6 +15,7 @@ from drl.core.records import Episode, Progress, State
 from drl.core.schedules import Schedule
 from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import Spaces
+from drl.envs.actions import DiscreteActions
 from drl.envs.calls import CallLog, EnvCall
 from drl.envs.gym import Env, require_separate
 from drl.envs.spaces import MASK_KEY
@@ -114,7 +115,8 @@ class _Player:
         self._clip_rewards, self._carried = clip_rewards, CarriedState(env)
         self._known_masks: dict[bytes, tuple[int, ...]] = {}
         self._every_action = tuple(range(spaces.num_actions))
-        self._for_env = spaces.actions.for_env(np.arange(spaces.num_actions))
+        assert isinstance(spaces.actions, DiscreteActions)
+        self._for_env = spaces.actions.one_for_env
         self._seed, self._journal = 0, list[int]()
         self._calls, self._steps_before_journal = CallLog(), 0
         # While the environment is called: the step's number, the episodes that have ended, and the one under way.
@@ -151,11 +153,12 @@ class _Player:
                 self.waiting = None
                 decision, score, length = decide(observation, legal_actions(info.get(MASK_KEY))), 0.0, 0
             self.waiting = number, episodes, decision, score, length, observation
-            observation, reward, terminated, truncated, mask, info = read_step(step(for_env[decision[2]]))
+            observation, reward, terminated, truncated, mask, info = read_step(step(for_env(decision[2])))
             self.waiting = None
             journal.append(decision[2])
             score, length, last = score + reward, length + 1, terminated or truncated
-            next_decision = None if terminated else decide(observation, every if mask is None else legal_actions(mask))
+            legal = every if mask is None or terminated else legal_actions(mask, truncated)
+            next_decision = None if terminated else decide(observation, legal)
             learn(trail, decision, max(-1.0, min(1.0, reward)) if clips else reward, next_decision, last)
             decision = None if last else next_decision
             if last:
@@ -181,10 +184,13 @@ class _Player:
             self._rng.bit_generator.state = self._rng_before_reset
         return number - 1, episodes
 
-    def _legal_actions(self, mask: Any) -> tuple[int, ...]:
+    def _legal_actions(self, mask: Any, final: bool = False) -> tuple[int, ...]:
         if mask is None:
             return self._every_action
-        key = (mask if type(mask) is np.ndarray else np.asarray(mask)).tobytes()
+        if final:  # it may allow nothing, which must not pass in another state
+            return tuple(self._spaces.read_mask(mask, final).nonzero()[0].tolist())
+        is_flat = type(mask) is np.ndarray and not mask.dtype.hasobject
+        key = (mask if is_flat else self._spaces.actions.flat_mask(mask)).tobytes()
         if (legal := self._known_masks.get(key)) is None:
             if len(self._known_masks) >= _MOST_KNOWN_MASKS:
                 self._known_masks.clear()
@@ -224,7 +230,7 @@ class _Player:
                 (_, info), score = self.env.reset() if number else self._carried.reset(self._seed), 0.0
             if action not in self._legal_actions(info.get(MASK_KEY)):
                 break
-            observation, reward, terminated, truncated, _, info = read_step(self.env.step(self._for_env[action]))
+            observation, reward, terminated, truncated, _, info = read_step(self.env.step(self._for_env(action)))
             self._observation = copy.deepcopy(observation)  # a call may write to the environment's array
             ended, score = terminated or truncated, score + reward
         else:

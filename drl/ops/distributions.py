@@ -5,9 +5,12 @@ Actions are drawn on the host, from NumPy's generators. What is learned from wor
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from drl.core.records import Array
@@ -75,6 +78,43 @@ class Categorical(Distribution):
     @staticmethod
     def sample(logits: Array, rng: np.random.Generator) -> Array:
         return (logits + rng.gumbel(size=logits.shape)).argmax(1)
+
+
+class MultiCategorical(Distribution):
+    """Independent choices. The parameters are the logits of each part in turn, and an action has a number for each.
+
+    Where the `sizes` repeat, as those of binary parts do, each repeat becomes a row, so the work does not grow.
+    """
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__(sum(sizes))
+        sizes, self._parts = list(sizes), len(sizes)
+        periods = (period for period in range(1, len(sizes) + 1) if len(sizes) % period == 0)
+        self._pattern = next(sizes[:period] for period in periods if sizes[period:] == sizes[:-period])
+        self._spans = list(pairwise([0, *accumulate(self._pattern)]))
+
+    def _split(self, logits: Rows) -> list[Rows]:
+        rows = logits.reshape(-1, sum(self._pattern))
+        return [rows] if len(self._spans) == 1 else [rows[:, start:end] for start, end in self._spans]
+
+    def restrict(self, logits: Tensor, mask: Tensor) -> Tensor:
+        return masked(logits, mask)
+
+    def log_prob_and_entropy(self, logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = [part.log_softmax(1) for part in self._split(logits)]
+        chosen = torch.stack(list(map(value_of, log_probs, actions.reshape(-1, len(log_probs)).unbind(1))), 1)
+        joined = torch.cat(log_probs, 1).reshape(-1, self.size)
+        return chosen.reshape(-1, self._parts).sum(1), -(joined.exp() * joined).sum(1)
+
+    def mode(self, logits: Tensor) -> Tensor:
+        return torch.stack([part.argmax(1) for part in self._split(logits)], 1).reshape(-1, self._parts)
+
+    def sample(self, logits: Array, rng: np.random.Generator) -> Array:
+        noisy = logits + rng.gumbel(size=logits.shape)
+        return np.stack([part.argmax(1) for part in self._split(noisy)], 1).reshape(-1, self._parts)
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return torch.cat([part.softmax(1) for part in self._split(logits)], 1).reshape(-1, self.size)
 
 
 class Gaussian(Distribution):

@@ -12,11 +12,9 @@ from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.envs import Spaces
 from drl.envs.gym import all_finite
-from drl.envs.observations.nesting import Path, children, is_text, label
+from drl.envs.observations.nesting import Path, children, is_text, label, walk
 from drl.envs.observations.parts import Part
 from drl.envs.spaces import MASK_KEY
-
-MASK_PART = f"observation.{MASK_KEY}"
 
 
 def read_parts(described: Spaces, batch: Any) -> dict[str, Array]:
@@ -77,23 +75,28 @@ def _read_part(part: Part, batch: Any) -> Array:
     return array
 
 
+def mask_parts(described: Spaces) -> list[str]:
+    """The names of the observation's parts that make up its mask, in the order of the action's own parts."""
+    found = [part for part in described.parts if part.path[:1] == (MASK_KEY,)] if described.observes_mask else []
+    order = [(MASK_KEY, *path) for path, _ in walk(described.actions.space)]
+    places = {
+        part.name: (max(place for place, path in enumerate(order) if part.path[: len(path)] == path), part.path)
+        for part in found
+    }
+    return sorted(places, key=places.__getitem__)
+
+
 def read_masks(described: Spaces, masks: Any, parts: dict[str, Array]) -> Array | None:
     """In shape [batch, action]. A mask that is part of the observation is read from there."""
-    shape = len(next(iter(parts.values()))), described.num_actions
+    count, actions = len(next(iter(parts.values()))), described.actions
+    if not count or (masks is None and not described.observes_mask):
+        return None
     if masks is None:
-        if not described.observes_mask:
-            return None
-        masks = parts[MASK_PART].reshape(shape)
-        masks = np.where(masks.any(1, keepdims=True), masks, 1)  # a final state may allow no action
-    if isinstance(masks, list | tuple):
-        masks = [described.read_mask(None) if mask is None else mask for mask in masks]
-    try:
-        given = _as_array(masks)
-    except ValueError:
-        raise UserError(f"Each action mask is one flat list of {described.num_actions} flags.") from None
-    if given.shape != shape and shape[0]:
-        raise UserError(f"Expected a mask for each observation, in shape {shape}, but got {given.shape}.")
-    legal = given.astype(bool).reshape(shape)
-    if (wrong := (given.reshape(shape) != legal).any(1) | ~legal.any(1)).any():
-        described.read_mask(given[wrong.argmax()])  # says what is wrong with it
-    return legal
+        observed = np.concatenate([parts[name].reshape(count, -1) for name in mask_parts(described)], 1)
+        return actions.read_masks(observed, final=True)
+    is_listed = isinstance(masks, list | tuple)
+    given = [_as_array(m) if isinstance(m, Tensor) else m for m in masks] if is_listed else _as_array(masks)
+    if (len(given) if is_listed or np.ndim(given) else 0) != count or np.isscalar(given[0]):
+        shape = count, actions.mask_size
+        raise UserError(f"Expected a mask for each observation, in shape {shape}, but got {masks!r:.100}.")
+    return actions.read_masks(given)

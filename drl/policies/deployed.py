@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from drl.envs.observations.parts import Numbers
-from drl.policies.batches import MASK_PART
+from drl.policies.batches import mask_parts
 from drl.policies.policy import Policy
 
 
@@ -19,14 +19,21 @@ class Deployed(nn.Module):
         self.parts = {part.name: part.space for part in policy.spaces.parts}
 
     def forward(self, parts: list[Tensor], mask: Tensor | None) -> dict[str, Tensor]:
-        if mask is not None and self._spaces.observes_mask:
-            mask = mask & (parts[list(self.parts).index(MASK_PART)] != 0)
-        outputs = self.network.predict(self._encode(parts), mask)
+        legal = mask if mask is None else self._legal(parts, mask)
+        outputs = self.network.predict(self._encode(parts), legal)
         if self.followed:
             return {"action": self.followed(parts, mask)["action"], **outputs}
         if "action" in outputs:
             return outputs | {"action": self._spaces.actions.for_export(outputs["action"])}
         return outputs
+
+    def _legal(self, parts: list[Tensor], mask: Tensor) -> Tensor:
+        """What both `mask` and the observation's own mask allow."""
+        actions, named = self._spaces.actions, dict(zip(self.parts, parts, strict=True))
+        legal = actions.flags(mask.long(), torch.tensor)
+        if observed := [named[name].reshape(parts[0].shape[0], -1).long() for name in mask_parts(self._spaces)]:
+            return legal & actions.flags(torch.cat(observed, 1), torch.tensor)
+        return legal
 
     def _encode(self, batches: list[Tensor]) -> Tensor:
         """`Spaces.join`, but in floats: packed rows and our convolutions view bytes as words, which ONNX cannot say."""

@@ -42,7 +42,7 @@ def export(
     model = _trace(module, policy)
     _forget_origins(model)
     if any(given.name == "mask" for given in model.graph.input):
-        _make_mask_optional(model, policy.spaces.num_actions)
+        _make_mask_optional(model, policy.spaces.actions.mask_size)
     # A failure at the traced size too would be a limit of ONNX's evaluator, or a network that draws random numbers.
     if not _agrees(model, module, _CHECKED_BATCH) and _agrees(model, module, _TRACED_BATCH):
         raise _unfit(policy)
@@ -92,7 +92,7 @@ def _trace(module: Deployed, policy: Policy) -> "ModelProto":
     parts = _sample_batch(module, _TRACED_BATCH)
     is_bare_game = policy.config.protocol != "none" and atari_game(policy.config.env)  # a wrapper may add masks
     masked = policy.spaces.actions.takes_masks and not (policy.is_random or is_bare_game)
-    mask = torch.ones(_TRACED_BATCH, policy.spaces.num_actions, dtype=torch.bool) if masked else None
+    mask = torch.ones(_TRACED_BATCH, policy.spaces.actions.mask_size, dtype=torch.bool) if masked else None
     batch = {0: torch.export.Dim("batch")}
     try:
         with _quietly():
@@ -118,7 +118,7 @@ def _trace(module: Deployed, policy: Policy) -> "ModelProto":
     return model
 
 
-def _make_mask_optional(model: "ModelProto", num_actions: int) -> None:
+def _make_mask_optional(model: "ModelProto", flags: int) -> None:
     """An input with an initialiser may be left out. This one's single row then serves the whole batch.
 
     The row is repeated before anything else sees it, because the traced graph may read the batch's size off the mask.
@@ -126,8 +126,8 @@ def _make_mask_optional(model: "ModelProto", num_actions: int) -> None:
     from onnx import helper, numpy_helper
 
     graph = model.graph
-    graph.initializer.append(numpy_helper.from_array(np.ones((1, num_actions), bool), "mask"))
-    graph.initializer.append(numpy_helper.from_array(np.array([num_actions], np.int64), "mask.columns"))
+    graph.initializer.append(numpy_helper.from_array(np.ones((1, flags), bool), "mask"))
+    graph.initializer.append(numpy_helper.from_array(np.array([flags], np.int64), "mask.columns"))
     graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "masks"
     for node in graph.node:
         node.input[:] = ["mask.repeated" if name == "mask" else name for name in node.input]

@@ -69,12 +69,14 @@ class Policy:
         return self.spaces.actions.for_env(self._choose(encoded, masks, sample))[0]
 
     def act_batch(self, observations: Any, masks: Any = None, *, sample: bool = False) -> Array:
-        """What `act` gives for each of N observations, in shape [N], or [N, *shape] for continuous actions.
+        """What `act` gives for each of N observations, in shape [N], or [N, *shape] for a Box or several parts.
+
+        A Tuple or Dict action comes as a tuple or dict of batches.
 
         Args:
             observations: An array or tensor whose first axis counts them, or a list. For a Dict or Tuple space, also
                 a dict or tuple of batches, as Gymnasium's vector environments give.
-            masks: Flags of the legal actions, in shape [N, actions].
+            masks: Flags of the legal actions, in shape [N, actions]; or a list of masks as `act` takes them.
             sample: An actor-critic draws the actions.
         """
         parts = read_parts(self.spaces, observations)
@@ -117,7 +119,7 @@ class Policy:
         )
 
     def probabilities(self, observation: Any, mask: Any = None) -> Array:
-        """An actor-critic's probability of taking each discrete action."""
+        """An actor-critic's probability of each discrete action, or of each choice of each part in turn."""
         refusal = "Only policy gradients with discrete actions have probabilities."
         return self._output("probabilities", observation, mask, refusal)
 
@@ -149,8 +151,8 @@ class Policy:
         return self.outputs(self._batch_of_one(observation), self._masks_for_one(observation, mask))[name][0]
 
     def _masks_for_one(self, observation: Any, mask: Any) -> Array | None:
-        if mask is None and self.spaces.observes_mask and np.any(observation[MASK_KEY]):  # a final state may allow none
-            mask = observation[MASK_KEY]
+        if mask is None and self.spaces.observes_mask:
+            return self.spaces.read_mask(observation[MASK_KEY], final=True)[None]
         return None if mask is None else self.spaces.read_mask(mask)[None]
 
     def _batch_of_one(self, observation: Any) -> Array:

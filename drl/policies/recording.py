@@ -81,22 +81,22 @@ class _Panel:
     """The score, and a bar for each legal action: its value, its probability, or how hard a motor is driven."""
 
     def __init__(self, policy: Policy, source: EnvSource) -> None:
-        self._policy, self._names = policy, source.action_names
+        self._policy, self._names = policy, source.with_spaces(policy.spaces).action_names
         self._font = ImageFont.load_default(13)
 
     def draw(self, episode: Playing, height: int) -> Array:
         image = Image.new("RGB", (_PANEL_WIDTH, height), _BACKGROUND)
         pen, right = ImageDraw.Draw(image), _PANEL_WIDTH - _MARGIN
         title, bars = ("The end", []) if episode.over else self._bars(episode)
+        chosen = [] if episode.chosen is None else self._policy.spaces.actions.places(episode.chosen[0])
         room = (height - _MARGIN) // _ROW_HEIGHT - 2
         if len(bars) > room:
             bars = sorted(sorted(bars, key=lambda bar: -bar[2])[:room])
         lines = [(f"Step {episode.length:,}", f"Score {format_number(episode.score, trim=True)}"), (title, "")]
         for row, (action, number, share) in enumerate(bars, len(lines)):
             top = _MARGIN + row * _ROW_HEIGHT
-            chosen = self._policy.spaces.actions.takes_masks and action == episode.chosen
             end = _MARGIN + share * (right - _MARGIN)
-            pen.rectangle((_MARGIN, top, end, top + _ROW_HEIGHT - 3), _CHOSEN_BAR if chosen else _BAR)
+            pen.rectangle((_MARGIN, top, end, top + _ROW_HEIGHT - 3), _CHOSEN_BAR if action in chosen else _BAR)
             lines.append((str(self._names[action])[:18], format_number(number, decimals=3)))
         for row, (name, number_text) in enumerate(lines):
             top = _MARGIN + row * _ROW_HEIGHT + 1

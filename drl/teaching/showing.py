@@ -44,6 +44,7 @@ def show(
     policy = run if isinstance(run, Policy) else Policy.load(run)
     source = saved_source(policy.config, env, imports)
     policy.require_fit(source)
+    source = source.with_spaces(source.spaces.with_actions(policy.spaces.actions))
     if source.name == "drl/Bicycle-v0" and not isinstance(run, Policy):
         return _show_bicycle(RunFolder(run), policy, source, plot)
     if not source.spaces.discrete_sizes or source.spaces.actions.shape:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 import torch
+from gymnasium.spaces import Discrete
 from pydantic import model_validator
 
 from drl import nets
@@ -15,6 +16,7 @@ from drl.algorithms.encoders import build_features, feature_rules, needs_bias, r
 from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings
+from drl.config.schema import dotted
 from drl.config.types import Probability, ScheduleSetting, levels
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
@@ -43,6 +45,7 @@ class ClassicSettings(sections.EpsilonGreedy):
 
 class ClassicAlgorithm(Algorithm):
     agent_class: ClassVar[type[classic.ClassicAgent]]
+    one_value_per_action = True
     network: Literal["tabular", "linear"]
     device: Literal["auto", "cpu"] = "auto"
     life_loss_ends_episode: bool = False
@@ -129,6 +132,9 @@ class ClassicAlgorithm(Algorithm):
     @classmethod
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
         require_discrete_actions(settings, source)
+        space = source.spaces.actions.space
+        if dotted(settings).get("classic.policy", "random") != "random" and not isinstance(space, Discrete):
+            raise UserError(f"classic.policy is for a Discrete action space, and {source.name} has {space}.")
         if source.spaces.kind == "image":
             raise UserError(f"Classic agents need numbered states or vectors, and {source.name} gives images. Use dqn.")
         features = resolved_features(

@@ -1,8 +1,8 @@
 """What every kind of action space tells the rest of drl."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,10 @@ if TYPE_CHECKING:  # they need PyTorch, which `drl list` does not wait for
     from torch import Tensor
 
     from drl.ops.distributions import Distribution
+
+Rows = TypeVar("Rows", Array, "Tensor")
+
+NOT_FLAGS = "An action mask holds True or 1 for a legal action and False or 0 for the rest"
 
 
 class Actions(ABC):
@@ -73,6 +77,10 @@ class Actions(ABC):
     def names(self) -> list[str]:
         """One for each flag of a mask."""
 
+    @abstractmethod
+    def places(self, action: Array) -> list[int]:
+        """The flags of a mask that stand for one action's choices."""
+
     @property
     @abstractmethod
     def layout(self) -> Hashable:
@@ -82,24 +90,56 @@ class Actions(ABC):
     def with_one_more(self) -> gym.Space[Any]:
         """A space of this kind with a larger `count`. It shows which of a network's layers depend on the actions."""
 
-    def read_mask(self, mask: Any) -> Array:
-        """An environment's action mask as `count` booleans. `None` allows every action."""
-        if mask is None:
-            return np.ones(self.count, bool)
+    @property
+    def mask_size(self) -> int:
+        """The flags in a mask as the environment gives it."""
+        return self.count
+
+    def flat_mask(self, mask: Any) -> Array:
+        """The numbers of a mask in any of its forms, in one array."""
         try:
-            given = np.asarray(mask)
+            return np.asarray(mask)
         except ValueError as error:
             raise UserError(f"An action mask is one flat list of {self.count} flags, not {mask!r:.100}.") from error
+
+    def flags(self, given: Rows, constant: Callable[[Array], Any] = np.asarray) -> Rows:
+        """A batch of flat masks as booleans, unchecked. For tensors, `constant` makes a tensor of an array."""
+        return given != 0
+
+    def _vetted(self, given: Array) -> tuple[Array, Array] | None:
+        """`flags`, and which of the masks are sound. None if they have another length."""
+        if given.shape[1] != self.count:
+            return None
+        legal = given != 0
+        return legal, (given == legal).all(1) & legal.any(1)
+
+    def read_masks(self, masks: Any, final: Array | bool = False) -> Array:
+        """`read_mask` for each of a batch, in shape [batch, count]."""
+        is_table = isinstance(masks, np.ndarray) and masks.ndim == 2 and masks.dtype.kind in "biuf"
+        vetted = self._vetted(masks) if is_table else None
+        legal, is_sound = vetted or (np.ones((len(masks), self.count), bool), np.zeros(len(masks), bool))
+        for row in np.flatnonzero(~is_sound):
+            legal[row] = self.read_mask(masks[row], final if isinstance(final, bool) else final[row])
+        return legal
+
+    def read_mask(self, mask: Any, final: bool = False) -> Array:
+        """An environment's action mask as `count` booleans.
+
+        `None` allows every action. So does a mask that allows none, if it is of an episode's `final` state.
+        """
+        if mask is None:
+            return np.ones(self.count, bool)
+        given = mask if type(mask) is np.ndarray else self.flat_mask(mask)
         legal = given.astype(bool)
+        if final and not np.count_nonzero(legal):
+            return np.ones(self.count, bool)
         if legal.shape != (self.count,):
             raise UserError(
                 f"Expected an action mask of shape ({self.count},), but got {legal.shape}. "
                 "A wrapper that changes the actions must give a mask of its own."
             )
         if given.tobytes() != legal.tobytes() and any_true(given != legal):  # the first test is the quicker
-            raise UserError(
-                f"An action mask holds True or 1 for a legal action and False or 0 for the rest, not {mask!r:.100}."
-            )
+            raise UserError(f"{NOT_FLAGS}, not {mask!r:.100}.")
         if not np.count_nonzero(legal):
             raise UserError("The action mask allows no action. End the episode there, or allow one.")
         return legal

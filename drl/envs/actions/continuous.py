@@ -73,6 +73,9 @@ class ContinuousActions(Actions):
     def names(self) -> list[str]:
         return list(map(str, range(self.count)))
 
+    def places(self, action: Array) -> list[int]:
+        return []
+
     @property
     def layout(self) -> Hashable:
         return "continuous", self.count

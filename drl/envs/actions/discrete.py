@@ -35,6 +35,9 @@ class DiscreteActions(Actions):
     def for_env(self, actions: Array) -> list[Any]:
         return (actions + self.first if self.first else actions).tolist()
 
+    def one_for_env(self, action: int) -> Any:
+        return action + self.first
+
     def for_export(self, actions: "Tensor") -> "Tensor":
         return actions + self.first
 
@@ -55,6 +58,9 @@ class DiscreteActions(Actions):
 
     def names(self) -> list[str]:
         return [str(self.first + action) for action in range(self.count)]
+
+    def places(self, action: Array) -> list[int]:
+        return [int(action)]
 
     @property
     def layout(self) -> Hashable:

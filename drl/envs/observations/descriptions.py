@@ -18,7 +18,8 @@ def describe(space: gym.Space[Any]) -> dict[str, Any]:
             bounds = {"low": space.low.min().item(), "high": space.high.max().item()}
             return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
         case spaces.MultiDiscrete():
-            return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            ranges = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            return {"type": "MultiDiscrete", "dtype": str(space.dtype), **ranges}
         case spaces.MultiBinary():
             return {"type": "MultiBinary", "shape": [int(size) for size in space.shape]}
         case spaces.Tuple():
@@ -44,7 +45,7 @@ def rebuild(described: dict[str, Any]) -> gym.Space[Any]:
             low, high = (np.full(described["shape"], described[end], described["dtype"]) for end in ("low", "high"))
             return spaces.Box(low, high, dtype=low.dtype)
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(described["nvec"], start=described["start"])
+            return spaces.MultiDiscrete(described["nvec"], described.get("dtype", "int64"), start=described["start"])
         case "MultiBinary":
             return spaces.MultiBinary(described["shape"])
         case "Tuple":

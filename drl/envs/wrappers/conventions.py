@@ -23,7 +23,7 @@ def conventional(env: Env) -> Env:
             layer.env = _Checked(layer.env)
     if recorder := score_recorder(env):
         env = _ScoredWhenCut(env, recorder)
-    if not isinstance(env.action_space, gym.spaces.Discrete):
+    if isinstance(env.action_space, gym.spaces.Box):
         return env
     if has_mask_key(env.observation_space):
         return _MaskInInfo(env, _observed_mask)
@@ -50,10 +50,7 @@ def read_step(
     observation, reward, terminated, truncated, info = outcome
     if type(reward) is not float or not math.isfinite(reward):  # the usual case needs no call
         reward = finite_reward(reward)
-    mask = info.get(MASK_KEY)
-    if (terminated or truncated) and mask is not None and not np.count_nonzero(mask):
-        mask = None  # a final state may have no legal action
-    return observation, reward, terminated, truncated, mask, info
+    return observation, reward, terminated, truncated, info.get(MASK_KEY), info
 
 
 def finite_reward(reward: Any) -> float:
