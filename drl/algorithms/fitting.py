@@ -16,7 +16,7 @@ from drl.envs import Spaces
 
 _VALUE_LAYERS = ("head.", "critic.")
 _REWARD_STATISTICS = ("unit", "log_temperature", "reward_sums.", "returns.support", "returns.edges")
-_POLICY_LAYERS = ("encoder.", "returns.", "head.", "actor.", "log_std")
+_POLICY_LAYERS = ("encoder.", "recurrent.", "returns.", "head.", "actor.", "log_std")
 _FROZEN_COUNT = 1e12  # a normaliser that has seen so many numbers no longer moves
 
 
@@ -52,12 +52,14 @@ def fit_weights(
     network = build(spaces)
     wanted, saved = network.state_dict(), dict(start.weights)
     if not _under(saved, "critic_encoder."):  # a critic with an encoder of its own starts from the same features
-        copies = {f"critic_{name}": saved[name] for name in _under(saved, "encoder.")}
+        copies = {f"critic_{name}": saved[name] for name in _under(saved, "encoder.", "recurrent.")}
         saved |= {name: value for name, value in copies.items() if name in wanted}
 
     reasons = _misfits(saved, wanted)
     if head_of(start.settings) != head_of(settings):
         reasons |= dict.fromkeys(_under(saved, "head."), "another kind of head")
+    if len({one.get("model", {}).get("recurrent", "none") for one in (start.settings, settings)}) > 1:
+        reasons |= dict.fromkeys(_under(saved, "actor.", *_VALUE_LAYERS), "for another model.recurrent")
     if not start.has_actions_of(settings, spaces):
         # Whatever changes shape with the number of actions is tied to their meaning, in a user's network too.
         tied = _misfits(wanted, build(_with_one_more_action(spaces)).state_dict())

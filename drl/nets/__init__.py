@@ -12,6 +12,7 @@ from drl.nets.optimizers import SGD, Adam, AdamW, CentredRMSProp, Optimizer, RAd
 from drl.nets.policy_network import PolicyNetwork
 from drl.nets.q_heads import CategoricalHead, HistogramHead, ImplicitHead, QuantileHead, ScalarHead
 from drl.nets.q_network import QNetwork, ValueNetwork
+from drl.nets.recurrent import Memory, Recurrent
 from drl.nets.target import TargetNetwork
 from drl.nets.twin_critics import TwinCriticNetwork, TwinCritics
 
@@ -32,6 +33,7 @@ __all__ = [
     "ImpalaEncoder",
     "ImplicitHead",
     "LinearValues",
+    "Memory",
     "OneHot",
     "Optimizer",
     "PolicyNetwork",
@@ -39,6 +41,7 @@ __all__ = [
     "QuantileHead",
     "RAdam",
     "RMSProp",
+    "Recurrent",
     "RunningMoments",
     "ScalarHead",
     "TargetNetwork",

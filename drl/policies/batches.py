@@ -32,7 +32,7 @@ def _columns(space: gym.Space[Any], batch: Any, path: Path) -> Iterator[tuple[Pa
         return
     is_dict = isinstance(space, spaces.Dict)
     if not is_dict and isinstance(batch, np.ndarray | Tensor) and batch.ndim == 2 and batch.shape[1] == len(space):
-        batch = tuple(_as_array(batch).T)
+        batch = tuple(as_array(batch).T)
     by_part = isinstance(batch, Mapping) if is_dict else isinstance(batch, tuple) and len(batch) == len(space)
     for key, part in children(space) or ():
         if is_text(part):
@@ -50,19 +50,19 @@ def _columns(space: gym.Space[Any], batch: Any, path: Path) -> Iterator[tuple[Pa
         yield from _columns(part, column, (*path, key))
 
 
-def _as_array(batch: Any) -> Array:
+def as_array(batch: Any) -> Array:
     if isinstance(batch, Tensor):  # it may be on a GPU, need gradients, or have a type that NumPy lacks
         return (batch.float() if batch.is_floating_point() else batch).numpy(force=True)
     is_listed = isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype == object)
     if is_listed and len(batch) and isinstance(batch[0], Tensor):
-        return np.array(list(map(_as_array, batch)))
+        return np.array(list(map(as_array, batch)))
     return np.asarray(list(batch) if is_listed else batch)
 
 
 def _read_part(part: Part, batch: Any) -> Array:
     name, shape = label(part.path), part.space.shape or ()
     try:
-        array = _as_array(batch)
+        array = as_array(batch)
     except ValueError:
         raise UserError(f"Expected each {name} in the batch to have the shape {shape}.") from None
     if array.ndim == 0 or array.dtype.kind not in "biuf":
@@ -95,7 +95,7 @@ def read_masks(described: Spaces, masks: Any, parts: dict[str, Array]) -> Array 
         observed = np.concatenate([parts[name].reshape(count, -1) for name in mask_parts(described)], 1)
         return actions.read_masks(observed, final=True)
     is_listed = isinstance(masks, list | tuple)
-    given = [_as_array(m) if isinstance(m, Tensor) else m for m in masks] if is_listed else _as_array(masks)
+    given = [as_array(m) if isinstance(m, Tensor) else m for m in masks] if is_listed else as_array(masks)
     if (len(given) if is_listed or np.ndim(given) else 0) != count or np.isscalar(given[0]):
         shape = count, actions.mask_size
         raise UserError(f"Expected a mask for each observation, in shape {shape}, but got {masks!r:.100}.")

@@ -1,5 +1,7 @@
 """A policy as one module, from the environment's own observations to its own actions, for exporters to trace."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ from drl.policies.policy import Policy
 
 
 class Deployed(nn.Module):
-    """Takes a batch of each part of the observation, and a mask if actions are discrete."""
+    """Takes a batch of each part of the observation, a state if it is recurrent, and a mask if actions are discrete."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -18,11 +20,12 @@ class Deployed(nn.Module):
         self.followed = Deployed(policy.followed) if policy.followed and not policy.is_random else None
         self.parts = {part.name: part.space for part in policy.spaces.parts}
 
-    def forward(self, parts: list[Tensor], mask: Tensor | None) -> dict[str, Tensor]:
+    def forward(self, parts: list[Tensor], state: Tensor | None, mask: Tensor | None) -> dict[str, Tensor]:
         legal = mask if mask is None else self._legal(parts, mask)
-        outputs = self.network.predict(self._encode(parts), legal)
+        recurrent: dict[str, Any] = {} if state is None else {"state": state}
+        outputs = self.network.predict(self._encode(parts), legal, **recurrent)
         if self.followed:
-            return {"action": self.followed(parts, mask)["action"], **outputs}
+            return {"action": self.followed(parts, None, mask)["action"], **outputs}
         if "action" in outputs:
             return outputs | {"action": self._spaces.actions.for_export(outputs["action"])}
         return outputs

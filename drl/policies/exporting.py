@@ -68,15 +68,21 @@ def _sample_batch(module: Deployed, size: int) -> list[torch.Tensor]:
     return [part.clamp(-10, 10) if part.is_floating_point() else part for part in batch]
 
 
+def _sample_state(module: Deployed, size: int) -> torch.Tensor | None:
+    width = module.network.state_size
+    return torch.linspace(-1, 1, size * width).view(size, width) if width else None
+
+
 def _agrees(model: "ModelProto", module: Deployed, size: int) -> bool:
     """Whether the graph gives the module's outputs. ONNX's own evaluator runs it, since onnxruntime has telemetry."""
     from onnx.reference import ReferenceEvaluator
 
-    parts = _sample_batch(module, size)
+    parts, state = _sample_batch(module, size), _sample_state(module, size)
     inputs = {name: part.numpy() for name, part in zip(module.parts, parts, strict=True)}
+    inputs |= {} if state is None else {"state": state.numpy()}
     try:
         with _quietly(), torch.no_grad():
-            expected = [output.numpy() for output in module(parts, None).values()]
+            expected = [output.numpy() for output in module(parts, state, None).values()]
             computed = ReferenceEvaluator(model).run(None, inputs)
     except (RuntimeError, ValueError, TypeError, IndexError):  # its operators are NumPy, and fail as NumPy does
         return False
@@ -89,7 +95,7 @@ def _agrees(model: "ModelProto", module: Deployed, size: int) -> bool:
 
 
 def _trace(module: Deployed, policy: Policy) -> "ModelProto":
-    parts = _sample_batch(module, _TRACED_BATCH)
+    parts, state = _sample_batch(module, _TRACED_BATCH), _sample_state(module, _TRACED_BATCH)
     is_bare_game = policy.config.protocol != "none" and atari_game(policy.config.env)  # a wrapper may add masks
     masked = policy.spaces.actions.takes_masks and not (policy.is_random or is_bare_game)
     mask = torch.ones(_TRACED_BATCH, policy.spaces.actions.mask_size, dtype=torch.bool) if masked else None
@@ -98,10 +104,11 @@ def _trace(module: Deployed, policy: Policy) -> "ModelProto":
         with _quietly():
             program = torch.onnx.export(
                 module,
-                (parts, mask),
-                input_names=[*module.parts, *["mask"] * masked],
-                output_names=list(module(parts, mask)),
-                dynamic_shapes=([batch] * len(parts), batch if masked else None),
+                (parts, state, mask),
+                input_names=[*module.parts, *["state"] * (state is not None), *["mask"] * masked],
+                # An output cannot have the name of an input.
+                output_names=["next_state" if name == "state" else name for name in module(parts, state, mask)],
+                dynamic_shapes=([batch] * len(parts), None if state is None else batch, batch if masked else None),
                 opset_version=_OPSET,
                 verbose=False,
             )

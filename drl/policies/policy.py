@@ -21,9 +21,9 @@ from drl.envs import EnvSource, Spaces
 from drl.envs.gym import all_finite
 from drl.envs.names import import_requested
 from drl.envs.spaces import MASK_KEY
-from drl.nets import PolicyNetwork
+from drl.nets import Memory, PolicyNetwork
 from drl.ops.masks import epsilon_greedy
-from drl.policies.batches import read_masks, read_parts
+from drl.policies.batches import as_array, read_masks, read_parts
 from drl.storage.folder import RunFolder
 from drl.storage.trees import read_tree, write_tree
 
@@ -37,6 +37,9 @@ class Policy:
 
     A mask that is part of a Dict observation is read from there. A policy whose network gives no action, as a
     prediction run's does not, acts as the policy that it `followed`, or else at random.
+
+    A recurrent policy remembers what `act` or `act_batch` has seen, until `reset`. `value`, `q_values` and
+    `probabilities` take their observation as the next one and leave the memory as it is, so call them before `act`.
 
     Attributes:
         network: The PyTorch module, in evaluation mode, with its normalisers inside. Its `predict` takes what
@@ -55,6 +58,7 @@ class Policy:
     def __post_init__(self) -> None:
         self.device = next(self.network.parameters()).device
         self._rng = generator(self.config.seed, Stream.ACTING)
+        self._states: Array | None = None  # a row for each episode under way
 
     def __repr__(self) -> str:
         return f"Policy({self.config.recipe} on {self.config.env}, after {self.steps:,} steps)"
@@ -63,15 +67,48 @@ class Policy:
     def is_random(self) -> bool:
         return "action" not in self.network.output_names and (self.followed is None or self.followed.is_random)
 
+    def reset(self, ended: Any = None) -> None:
+        """A recurrent policy forgets its episodes. Any other has nothing to forget.
+
+        Args:
+            ended: A flag for each row of `act_batch`, in shape [N]. Only the rows with true forget.
+        """
+        if ended is None or self._states is None:
+            self._states = None
+            return
+        flags = np.atleast_1d(as_array(ended))
+        if flags.shape != self._states.shape[:1] or not np.isin(flags, (0, 1)).all():
+            raise UserError(f"reset takes a flag for each of the {len(self._states)} episodes, not {ended!r:.100}.")
+        self._states[flags.astype(bool)] = 0
+
+    def initial_states(self, count: int) -> Array | None:
+        """What so many new episodes remember, or None if the network is not recurrent."""
+        return np.zeros((count, self.network.state_size), np.float32) if self.network.state_size else None
+
+    def _remembered(self, count: int) -> Array | None:
+        """A copy, so that a call that fails changes nothing."""
+        if self._states is None:
+            return self.initial_states(count)
+        if len(self._states) != count:
+            raise UserError(
+                f"This recurrent policy remembers {len(self._states)} episodes, and was given {count} observations. "
+                "Give one for each episode, in the same order, or call policy.reset() first."
+            )
+        return self._states.copy()
+
     def act(self, observation: Any, mask: Any = None, *, sample: bool = False) -> Any:
         """The best legal action, as the environment takes it. With `sample`, an actor-critic draws one instead."""
         encoded, masks = self._batch_of_one(observation), self._masks_for_one(observation, mask)
-        return self.spaces.actions.for_env(self._choose(encoded, masks, sample))[0]
+        chosen = self._choose(encoded, masks, sample, states := self._remembered(1))
+        self._states = states
+        return self.spaces.actions.for_env(chosen)[0]
 
     def act_batch(self, observations: Any, masks: Any = None, *, sample: bool = False) -> Array:
         """What `act` gives for each of N observations, in shape [N], or [N, *shape] for a Box or several parts.
 
         A Tuple or Dict action comes as a tuple or dict of batches.
+
+        A recurrent policy takes each row for the next step of an episode of its own.
 
         Args:
             observations: An array or tensor whose first axis counts them, or a list. For a Dict or Tuple space, also
@@ -86,9 +123,12 @@ class Policy:
             min(_MOST_ROWS, _MOST_NUMBERS // math.prod(self.spaces.shape) + 1),
         )
         chosen = np.empty((count, *actions.shape), actions.dtype)
+        states = self._remembered(count)
         for piece in (slice(start, start + rows) for start in range(0, count, rows)):
             encoded = self._encode(part[piece] for part in parts.values())
-            chosen[piece] = self._choose(encoded, None if legal is None else legal[piece], sample)
+            flags, remembered = (None if whole is None else whole[piece] for whole in (legal, states))
+            chosen[piece] = self._choose(encoded, flags, sample, remembered)
+        self._states = states
         return actions.batch_for_env(chosen)
 
     def encode_batch(self, observations: Any) -> torch.Tensor:
@@ -99,8 +139,8 @@ class Policy:
         arrays = list(parts)
         return self.spaces.join(arrays, arrays[0].shape[:1]).copy()  # a user's network may write to its input
 
-    def _choose(self, encoded: Array, masks: Array | None, sample: bool) -> Array:
-        actions = self.actions(encoded, masks, [self._rng] * len(encoded) if sample else None)
+    def _choose(self, encoded: Array, masks: Array | None, sample: bool, states: Array | None) -> Array:
+        actions = self.actions(encoded, masks, [self._rng] * len(encoded) if sample else None, states)
         if not self.is_random:
             return actions
         legal = np.ones((len(encoded), self.spaces.num_actions), bool) if masks is None else masks
@@ -124,22 +164,38 @@ class Policy:
         return self._output("probabilities", observation, mask, refusal)
 
     @torch.inference_mode()
-    def actions(self, encoded: Array, masks: Array | None, rngs: Sequence[np.random.Generator] | None = None) -> Array:
-        """For a batch of observations from `spaces.encode`: the best, or with a generator for each, drawn."""
-        if rngs is not None:
-            return self.network.sample_actions(*self._tensors(encoded, masks), rngs)
-        if self.is_random:
+    def actions(
+        self,
+        encoded: Array,
+        masks: Array | None,
+        rngs: Sequence[np.random.Generator] | None = None,
+        states: Array | None = None,
+    ) -> Array:
+        """For a batch of observations from `spaces.encode`: the best, or with a generator for each, drawn.
+
+        `states` come from `initial_states`, and are moved on by one step in place.
+        """
+        if rngs is None and self.is_random:
             return np.zeros(len(encoded), np.int64)  # callers always explore instead
-        if self.followed:
+        if rngs is None and self.followed:
             return self.followed.actions(encoded, masks)
-        return self.network.best_actions(*self._tensors(encoded, masks)).cpu().numpy()
+        recurrent: dict[str, Any] = (
+            {} if states is None else {"memory": Memory(torch.from_numpy(states).to(self.device))}
+        )
+        if rngs is None:
+            actions = self.network.best_actions(*self._tensors(encoded, masks), **recurrent).cpu().numpy()
+        else:
+            actions = self.network.sample_actions(*self._tensors(encoded, masks), rngs, **recurrent)
+        if states is not None:
+            states[:] = recurrent["memory"].state.cpu().numpy()
+        return actions
 
     @torch.inference_mode()
-    def outputs(self, encoded: Array, masks: Array | None = None) -> dict[str, Array]:
+    def outputs(self, encoded: Array, masks: Array | None = None, states: Array | None = None) -> dict[str, Array]:
         """The network's named outputs, for a batch of observations from `spaces.encode`."""
-        return {
-            name: batch.cpu().numpy() for name, batch in self.network.predict(*self._tensors(encoded, masks)).items()
-        }
+        recurrent: dict[str, Any] = {} if states is None else {"state": torch.from_numpy(states).to(self.device)}
+        outputs = self.network.predict(*self._tensors(encoded, masks), **recurrent)
+        return {name: batch.cpu().numpy() for name, batch in outputs.items()}
 
     def _tensors(self, encoded: Array, masks: Array | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         mask = None if masks is None else torch.from_numpy(masks).to(self.device)
@@ -148,7 +204,8 @@ class Policy:
     def _output(self, name: str, observation: Any, mask: Any, refusal: str) -> Array:
         if name not in self.network.output_names:
             raise UserError(refusal)
-        return self.outputs(self._batch_of_one(observation), self._masks_for_one(observation, mask))[name][0]
+        encoded, masks = self._batch_of_one(observation), self._masks_for_one(observation, mask)
+        return self.outputs(encoded, masks, self._remembered(1))[name][0]
 
     def _masks_for_one(self, observation: Any, mask: Any) -> Array | None:
         if mask is None and self.spaces.observes_mask:

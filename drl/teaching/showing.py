@@ -30,6 +30,7 @@ from drl.teaching.boards import MOST_PRINTED_STATES, board_of
 
 _TRACKED_TRIALS = 151  # as in Randløv and Alstrøm's figure
 _STATES_AT_ONCE = 4096
+_MEMORY_NOTE = "This policy has a memory. Each state is shown as if it were the first of an episode."
 
 
 def show(
@@ -65,9 +66,10 @@ def show(
         from drl.teaching.pictures import draw_values
 
         draw_values(board, values, actions, f"Values learned by {policy.config.recipe} on {source.name}", plot)
+    note = f"\n{_MEMORY_NOTE}" if "state" in outputs else ""
     if "q_values" in outputs:
-        return board.q_table(np.where(legal, outputs["q_values"], -np.inf), legal, labels)
-    return board.text(values, actions, labels)
+        return board.q_table(np.where(legal, outputs["q_values"], -np.inf), legal, labels) + note
+    return board.text(values, actions, labels) + note
 
 
 def _outputs(policy: Policy, encoded: Array, legal: Array) -> dict[str, Array]:
