@@ -15,7 +15,7 @@ from drl.algorithms.losses import own_loss
 from drl.algorithms.rollout import RolloutAlgorithm
 from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
-from drl.config.overrides import Settings
+from drl.config.overrides import Settings, read_count
 from drl.config.types import Level, Positive, Probability, Section
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
@@ -130,6 +130,12 @@ class A3CAlgorithm(ActorCriticAlgorithm):
         make_loop = partial(self._build_workers_loop, source, self.obeys_capture)
         race = AsynchronousLoop(agent, make_loop, workers=self.a3c.workers, total_steps=self.steps)
         return Trainer(race, lambda: race.snapshot().actor, agent.device, 1, disk_bytes, self.notes())
+
+    @classmethod
+    def settings_for_batch(cls, recipe: Settings, size: int) -> Settings:
+        """Each worker makes a vector environment of its own."""
+        workers = min(read_count("a3c.workers", recipe.get("a3c.workers", 1)), size)
+        return super().settings_for_batch(recipe, size) | {"a3c.workers": workers}
 
     def _build_workers_loop(
         self, source: EnvSource, capturable: bool, agent: RolloutAgent, worker: int, first_step: int

@@ -15,12 +15,13 @@ from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings, merge
 from drl.config.plugins import part_names
-from drl.config.schema import Config
+from drl.config.schema import Config, dotted
 from drl.config.types import capped, levels
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
 from drl.envs.actions import JointActions, MultiActions
+from drl.envs.vector import MAX_ENVS
 from drl.loops import Loop
 from drl.nets import PolicyNetwork
 from drl.runtime import machine
@@ -146,6 +147,15 @@ class Algorithm(Config, ABC):
                 inherited["features.channels"] = "last" if then.channels_last else "first"
         return inherited | start.settings_under(*keys)
 
+    @classmethod
+    def settings_for_batch(cls, recipe: Settings, size: int) -> Settings:
+        """Changes to the recipe for a vector environment of that size. Both have dotted keys."""
+        return {"num_envs": size}
+
+    def with_lanes(self, lanes: int) -> Self:
+        """A copy to build a trainer from, for environments that each fill several of a batch's rows in turn."""
+        return self
+
     def settings_for_loaded_policy(self, same_task: bool) -> Settings:
         """Changes to the recipe, with dotted keys, so that a trained policy acts from the first step."""
         changes = {}
@@ -199,6 +209,19 @@ class Algorithm(Config, ABC):
         if self.life_loss_ends_episode and self.protocol == "none":
             raise ValueError("life_loss_ends_episode is for deep agents on Atari")
         return self
+
+
+def require_fitting_batch(config: Algorithm, source: EnvSource) -> None:
+    if not (size := source.batch_size):
+        if config.num_envs > MAX_ENVS:
+            raise UserError(f"num_envs can be {MAX_ENVS:,} at most, unless env gives a vector environment.")
+    elif config.num_envs != size:
+        raise UserError(f"num_envs is {config.num_envs}, but the vector environment has {size}, and its size counts.")
+    elif config.machine.env_processes or dotted(config.model_dump(include={"envs"})).get("envs.groups", 1) > 1:
+        raise UserError(
+            "A vector environment steps as a whole, so machine.env_processes and envs.groups cannot divide it. "
+            "For processes, make it an AsyncVectorEnv."
+        )
 
 
 def require_discrete_actions(settings: Settings, source: EnvSource) -> None:

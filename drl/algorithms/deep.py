@@ -31,6 +31,7 @@ from drl.nets.sizes import training_bytes
 from drl.runtime import machine
 
 _FEWEST_ENVS_FOR_TWO_GROUPS = 32
+_BATCH_RESEED_STEPS = 10_000  # reseeding a whole batch wastes up to an episode, and a resume replays this many
 _ATARI_COMPRESSION = 4  # what the check of free disk assumes; games usually do far better
 _CUDA_BYTES = 1_500_000_000  # an allowance for CUDA's libraries, which also load into the host's memory
 _VECTOR_FEATURES = 256  # beside an image's thousand features, a few bare numbers would hardly be heard
@@ -216,6 +217,13 @@ class DeepAlgorithm(Algorithm):
         many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
         groups = 2 if source.protocol and settings["sized_for"] == "cuda" and many_envs else 1
         return merge({"envs": {"groups": groups}}, settings, {"network": network, "features": features})
+
+    @classmethod
+    def settings_for_batch(cls, recipe: Settings, size: int) -> Settings:
+        return super().settings_for_batch(recipe, size) | {"envs.groups": 1, "envs.reseed_steps": _BATCH_RESEED_STEPS}
+
+    def with_lanes(self, lanes: int) -> Self:
+        return self.model_copy(update={"num_envs": self.num_envs * lanes})
 
     @classmethod
     def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:

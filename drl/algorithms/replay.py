@@ -11,6 +11,7 @@ from drl.agents import ReplayAgent
 from drl.algorithms import devices
 from drl.algorithms.base import IdleRules, Resources, Trainer
 from drl.algorithms.deep import DeepAlgorithm
+from drl.config.overrides import Settings, read_count
 from drl.config.types import Count, Number, Positive, Probability, ScheduleSetting, Section, levels
 from drl.core.errors import UserError
 from drl.core.seeds import Stream, generator
@@ -20,6 +21,8 @@ from drl.loops import ReplayLoop
 from drl.memory import Priorities, Replay
 from drl.nets.sizes import activation_bytes
 from drl.runtime import machine
+
+_FEWEST_ROWS = 100  # in the replay, for each member of a large vector environment
 
 
 class ReplaySettings(Section):
@@ -108,6 +111,15 @@ class ReplayAlgorithm(DeepAlgorithm):
             device=where,
             rng=generator(self.seed, Stream.SAMPLING),
         )
+
+    def with_lanes(self, lanes: int) -> Self:
+        replay = self.replay.model_copy(update={"capacity": self.replay.capacity * lanes})
+        return super().with_lanes(lanes).model_copy(update={"replay": replay})
+
+    @classmethod
+    def settings_for_batch(cls, recipe: Settings, size: int) -> Settings:
+        capacity = max(read_count("replay.capacity", recipe.get("replay.capacity", 0)), _FEWEST_ROWS * size)
+        return super().settings_for_batch(recipe, size) | {"replay.capacity": capacity}
 
     def host_bytes(self, source: EnvSource) -> int:
         # Whether a replay fits on the GPU shows only when the run starts. If it does not, it goes to the host.

@@ -12,7 +12,7 @@ from drl.agents import RolloutAgent
 from drl.algorithms import devices
 from drl.algorithms.base import IdleRules, Resources, Trainer
 from drl.algorithms.deep import DeepAlgorithm
-from drl.config.overrides import Settings, merge, read_flag
+from drl.config.overrides import Settings, merge, read_count, read_flag
 from drl.config.types import Count, Positive, Probability, Section
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
@@ -20,6 +20,8 @@ from drl.loops import RolloutLoop
 from drl.memory import Rollout
 from drl.nets.sizes import activation_bytes
 from drl.runtime import machine
+
+_FEWEST_STEPS = 16
 
 
 class RolloutSettings(Section):
@@ -110,6 +112,13 @@ class RolloutAlgorithm(DeepAlgorithm):
             # Atari's recipes leave rewards unscaled only because they are clipped.
             settings = merge(settings, {"rollout": {"normalise_rewards": True}}, {"rollout": given.get("rollout", {})})
         return super().resolve(settings, source, given)
+
+    @classmethod
+    def settings_for_batch(cls, recipe: Settings, size: int) -> Settings:
+        """A large batch takes shorter rollouts, or the budget would hold only a few of them."""
+        steps, usual = (read_count(key, recipe.get(key, 1)) for key in ("rollout.steps", "num_envs"))
+        shorter = max(math.ceil(steps * usual / size), min(steps, _FEWEST_STEPS))
+        return super().settings_for_batch(recipe, size) | {"rollout.steps": shorter}
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)

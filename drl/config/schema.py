@@ -22,7 +22,7 @@ from drl.config.types import (
 )
 from drl.config.versions import FORMAT
 from drl.core.schedules import Schedule
-from drl.envs.vector import MAX_ENVS
+from drl.envs.vector import MAX_BATCH
 
 
 class Config(Section):
@@ -42,7 +42,7 @@ class Config(Section):
     gamma: Probability = 0.99
     clip_rewards: bool = Field(default_factory=lambda earlier: earlier.get("protocol") != "none")
     life_loss_ends_episode: bool = Field(default_factory=lambda earlier: earlier.get("protocol") == "classic")
-    num_envs: Annotated[Positive, Field(le=MAX_ENVS)]
+    num_envs: Annotated[Positive, Field(le=MAX_BATCH)]
     network: str
     init_from: Annotated[str, BeforeValidator(lambda at: os.fspath(at) if isinstance(at, os.PathLike) else at)] = ""
     init_checksum: str = ""  # of the weights that were there, which say which run this is wherever the file goes

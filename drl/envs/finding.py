@@ -9,6 +9,8 @@ import gymnasium as gym
 from drl.core.errors import UserError
 from drl.envs import names
 from drl.envs.ale.source import AtariSource
+from drl.envs.batches.opening import Lender, opener_for, refuse_other_batches
+from drl.envs.batches.source import BatchSource
 from drl.envs.gym import Env
 from drl.envs.gym_source import GymSource, limited, maze_source, registered, registered_spec
 from drl.envs.options import read_words
@@ -26,6 +28,8 @@ def find_env(
 ) -> EnvSource:
     """`env` is a Gymnasium id, `module:Id`, an Atari game however spelt, a maze file, or a function.
 
+    It may also be a Gymnasium vector environment, or a function that makes one.
+
     Words such as "no" in `options` are read as flags, unless the options are `as_saved` by a run.
     """
     options = dict(options or {})
@@ -42,11 +46,19 @@ def find_env(
         if not as_saved:
             options = read_words(options, registered_spec(name))
         return GymSource(name, registered(name, options), options, max_episode_steps)
-    if isinstance(env, gym.Env) or not callable(env):
+    refuse_other_batches(env)
+    if isinstance(env, gym.Env) or not (callable(env) or isinstance(env, gym.vector.VectorEnv)):
         raise UserError("env must be an id, or a function that makes the environment: env=lambda: MyEnv().")
     if options:
         raise UserError("env_options go with an id. Give a function its arguments yourself.")
-    return GymSource(None, lambda limit, **_: limited(env(), limit), options, max_episode_steps)
+    if isinstance(env, gym.vector.VectorEnv):
+        return BatchSource(Lender(env), max_episode_steps)
+    unused: list[Any] = [env()]
+    refuse_other_batches(unused[0])
+    if isinstance(unused[0], gym.vector.VectorEnv):
+        return BatchSource(opener_for(env, unused.pop()), max_episode_steps)
+    make: EnvFunction = env
+    return GymSource(None, lambda limit, **_: limited(unused.pop() if unused else make(), limit), {}, max_episode_steps)
 
 
 def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:

@@ -49,7 +49,7 @@ class GymSource(EnvSource):
             with closing(make(None)) as first:  # one after the other: a simulator may allow only one open copy
                 first_traits = names.traits(first)
         with closing(make(None)) as probe:
-            self.name = name or names.function_name(probe, first_traits)
+            self.name = name or names.function_name(probe.unwrapped, first_traits & names.traits(probe))
             self._is_one_object = name is None and first.unwrapped is probe.unwrapped
             for space in ("observation_space", "action_space"):
                 if not hasattr(probe, space):

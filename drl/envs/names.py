@@ -97,12 +97,11 @@ def traits(layer: Env) -> set[str]:
     return own | (traits(layer.env) if isinstance(layer, gym.Wrapper) else set())
 
 
-def function_name(env: Env, traits_of_another: set[str]) -> str:
-    """The environment's name, and a checksum of the traits that two new ones share."""
-    steady = sorted(traits(env) & traits_of_another)
-    spec = env.unwrapped.spec
+def function_name(core: Any, shared_traits: set[str]) -> str:
+    """An unwrapped environment's name, and a checksum of the traits that two new ones share."""
+    steady, spec = sorted(shared_traits), core.spec
     described = json.dumps([steady, spec and spec.kwargs], default=lambda value: type(value).__name__)
-    return f"{FUNCTION_PREFIX}{spec.id if spec else type(env.unwrapped).__name__}-{zlib.crc32(described.encode()):08x}"
+    return f"{FUNCTION_PREFIX}{spec.id if spec else type(core).__name__}-{zlib.crc32(described.encode()):08x}"
 
 
 def without_checksum(name: str) -> str:

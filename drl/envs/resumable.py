@@ -1,6 +1,7 @@
 """Saving environments that have no snapshots: remember each one's seed and the actions since, and replay them."""
 
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -24,14 +25,15 @@ class ResumableEnvs:
 
     Seeding an emulator stalls its batch, and seeding several on their threads takes no longer. So environments that
     are due wait for each other, until they have lost `wait_steps` steps between them. All rows of a waiting
-    environment are marked `first`, so none is counted or learned from.
+    environment are marked `first`, so none is counted or learned from. A batch that can only be seeded as a whole
+    waits for all, however long that takes.
     """
 
     def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0, wait_steps: int = 0) -> None:
         self.envs = envs
         self.not_restored = 0  # environments that did not come back to their saved state
         self._rng = rng
-        self._reseed_steps, self._wait_steps = reseed_steps, wait_steps
+        self._reseed_steps, self._wait_steps = reseed_steps, math.inf if envs.seeds_together else wait_steps
         self._waiting = np.zeros(envs.num_envs, bool)
         self._steps_waited = 0  # by all that are waiting now
         self._journal: list[Array] = []  # the actions of the latest sends
@@ -62,6 +64,8 @@ class ResumableEnvs:
         if self._steps_waited or any_true(reseeding):
             reseeding = self._waiting | reseeding & (self._sends - self._seeded_at > self._reseed_steps)
             self._steps_waited += int(np.count_nonzero(reseeding))
+            if self.envs.seeds_together and self._steps_waited and (reseeding | self.envs.between_episodes()).all():
+                reseeding = np.ones_like(reseeding)
             if self._steps_waited <= self._wait_steps and not reseeding.all():
                 self._waiting, reseeding = reseeding, np.zeros_like(reseeding)
         self._send(actions, reseeding)
@@ -144,7 +148,7 @@ class ResumableEnvs:
                 forgetful = replayed & np.array(list(map(lost_contents, carried, self.envs.carried)))
                 self.not_restored = int(np.count_nonzero(lost | forgetful))
                 if any_true(cut := lost & (self._seeded_at < send)):
-                    self._reseed(cut)
+                    self._reseed(cut | self.envs.seeds_together)
                 seeds = np.where(self._seeded_at == send, self._seeds, NO_SEED)
             self.envs.send(self.envs.spaces.actions.made_legal(actions, mask | (seeds != NO_SEED)[:, None]), seeds)
             yield

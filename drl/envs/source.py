@@ -2,21 +2,21 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self, TypeAlias
 
 from drl.core.errors import UserError
 from drl.envs.ale import atari
-from drl.envs.gym import Env
+from drl.envs.gym import Env, GymVector
 from drl.envs.names import FUNCTION_PREFIX, without_checksum
 from drl.envs.spaces import Spaces
 from drl.envs.vector import VectorEnv
-from drl.envs.wrappers.layers import without_order_check
+from drl.envs.wrappers.layers import layers, without_order_check
 from drl.envs.wrappers.own_generators import OwnGenerators
 from drl.problems.maze import Maze
 
-EnvFunction: TypeAlias = Callable[[], Env]
+EnvFunction: TypeAlias = Callable[[], Any]  # it makes a Gymnasium environment, or a vector environment
 
 # The environments that recipes have files for, as configs/NAME/FAMILY.toml.
 _OWN_FAMILIES = {
@@ -49,10 +49,18 @@ class EnvSource(ABC):
     waits_for_player = False  # whether a picture that stands still is known to stay so, while the action is held
     maze: Maze | None = None
     stack = 1  # frames in an observation
+    batch_size = 0  # of a vector environment that comes as one
+    lanes = 1  # a batch's rows for each environment
     frames_per_second: float  # of a video with one frame for each step
 
     @abstractmethod
     def single(self) -> Env: ...
+
+    @contextmanager
+    def probe(self) -> Iterator[tuple[list[Any], VectorEnv]]:
+        """One to try out: its layers, from the outermost wrapper to the core, and a batch that steps it."""
+        with closing(self.single()) as env:
+            yield layers(env), GymVector([env], self.spaces)
 
     def repeatable(self) -> Env:
         """One whose seed also decides what it draws from the global generators."""

@@ -14,6 +14,7 @@ from drl.envs.spaces import Spaces
 
 NO_SEED = -1
 MAX_ENVS = 1024
+MAX_BATCH = 65_536  # in a vector environment that comes as one
 
 
 class Outcome(NamedTuple):
@@ -38,10 +39,13 @@ class VectorEnv(ABC):
 
     # Each step gives one frame, and an observation is this many of them joined.
     stack = 1
+    lanes = 1  # rows for each real environment, of which one at a time is in use
+    seeds_together = False  # whether a seed can only be given to all at once
 
     def __init__(self, num_envs: int, spaces: Spaces) -> None:
-        if not 1 <= num_envs <= MAX_ENVS:
-            raise ValueError(f"num_envs must be from 1 to {MAX_ENVS}, not {num_envs}")
+        most = MAX_BATCH * self.lanes if self.seeds_together else MAX_ENVS
+        if not 1 <= num_envs <= most:
+            raise ValueError(f"num_envs must be from 1 to {most}, not {num_envs}")
         self.num_envs = num_envs
         self.spaces = spaces
         self.frame_shape = spaces.frame_shape(self.stack)
@@ -66,6 +70,10 @@ class VectorEnv(ABC):
         """To send where they will be ignored."""
         return np.zeros((self.num_envs, *self.spaces.actions.shape), self.spaces.actions.dtype)
 
+    def between_episodes(self) -> Array:
+        """Between `recv` and `send`: where the next row will be `first`, even without a seed."""
+        return np.zeros(self.num_envs, bool) if self.latest is None else self.latest.last
+
     def step(self, actions: Sequence[int] | Array) -> TimeStep:
         self.send(actions)
         return self.recv()
@@ -78,7 +86,7 @@ class VectorEnv(ABC):
         if actions.shape != self._actions_shape:
             raise ValueError(f"actions must be in shape {self._actions_shape}, not {actions.shape}")
         actions = self.spaces.actions.checked(actions)
-        restarting = np.zeros(self.num_envs, bool) if self.latest is None else self.latest.last
+        restarting = self.between_episodes()
         if seeds is not None:
             seeds = self._checked_seeds(seeds)
             restarting = restarting | (seeds != NO_SEED)

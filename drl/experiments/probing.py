@@ -6,7 +6,7 @@ reach, such as a simulator's own state.
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,10 +19,9 @@ from drl.algorithms import Algorithm
 from drl.config.plugins import locate, part_names
 from drl.core.errors import UserError
 from drl.core.records import TimeStep
-from drl.envs import EnvSource, Spaces
-from drl.envs.gym import Env, GymVector
+from drl.envs import EnvSource, Spaces, VectorEnv
+from drl.envs.gym import Env
 from drl.envs.names import FUNCTION_PREFIX, module_of
-from drl.envs.wrappers.layers import layers
 from drl.experiments.user_code import Attributes, checksums, is_users_module
 from drl.policies.policy import Policy
 from drl.runtime.generators import seeded_globals
@@ -95,16 +94,16 @@ class Experiment:
     def _try(self) -> None:
         began, found, probe = time.monotonic(), None, []
         if (eval_source := self.eval_source) and _is_users_env(eval_source):
-            with suppress(Exception), seeded_globals(np.random.default_rng(0)), closing(eval_source.single()) as env:
-                roots = _layers(env)
+            with suppress(Exception), seeded_globals(np.random.default_rng(0)), eval_source.probe() as (inner, envs):
+                roots = _layers(inner)
                 self._roots["eval_env"] = roots.pop("env")
                 self._roots |= {f"{name} of eval_env": root for name, root in roots.items()}
-                env.reset(seed=0)
+                envs.reset([0] * envs.num_envs)
         if self._has_own_env:
             # Training reports an environment's errors, once it can say where they arose.
-            with suppress(Exception), seeded_globals(np.random.default_rng(0)), closing(self.source.single()) as env:
-                self._roots |= _layers(env)
-                for step in islice(_random_play(env, self.source.spaces), _PROBE_STEPS):
+            with suppress(Exception), seeded_globals(np.random.default_rng(0)), self.source.probe() as (inner, envs):
+                self._roots |= _layers(inner)
+                for step in islice(_random_play(envs), _PROBE_STEPS):
                     if found is None:  # after a seeded reset, which may load data and sets what was random
                         found, deadline = self.checksums(), time.monotonic() + _PROBE_SECONDS
                     probe.append(_in_brief(step, self.source.spaces))
@@ -130,9 +129,9 @@ def _is_users_maker(maker: Any) -> bool:
     return module in (None, "functools") or is_users_module(module)
 
 
-def _layers(env: Env) -> dict[str, Any]:
+def _layers(inner: list[Any]) -> dict[str, Any]:
     """The environment and its wrappers: the class of each, and its live attributes."""
-    core, *wrappers = reversed(layers(env))
+    core, *wrappers = reversed(inner)
     kept, spec = [core, *(layer for layer in wrappers if not _is_added_for_the_user(layer))], core.spec
     roots: dict[str, Any] = {"the wrappers and class": list(map(type, kept)), "the options": spec and spec.kwargs}
     for depth, layer in enumerate(kept):
@@ -145,12 +144,11 @@ def _is_added_for_the_user(layer: Env) -> bool:
     return type(layer).__module__.startswith("drl.") or type(layer) in (OrderEnforcing, PassiveEnvChecker, TimeLimit)
 
 
-def _random_play(env: Env, spaces: Spaces) -> Iterator[TimeStep]:
-    envs, rng = GymVector([env], spaces), np.random.default_rng(0)
-    step = envs.reset([0])
+def _random_play(envs: VectorEnv) -> Iterator[TimeStep]:
+    step, rng = envs.reset([0] * envs.num_envs), np.random.default_rng(0)
     while True:
         yield step
-        step = envs.step(spaces.actions.random(step.mask, rng))
+        step = envs.step(envs.spaces.actions.random(step.mask, rng))
 
 
 def _in_brief(step: TimeStep, spaces: Spaces) -> list[float]:
@@ -158,7 +156,8 @@ def _in_brief(step: TimeStep, spaces: Spaces) -> list[float]:
     arrays = (numbers.ravel(), step.mask.ravel())
     weighted = [array @ np.random.default_rng(0).standard_normal(array.size) for array in arrays]
     return [
-        float(f"{number:.7g}") for number in (step.reward[0], 2 * step.terminated[0] + step.truncated[0], *weighted)
+        float(f"{number:.7g}")
+        for number in (step.reward.sum(), (2 * step.terminated + step.truncated).sum(), *weighted)
     ]
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self, TypeAlias
 
 from drl.algorithms import Algorithm, devices
+from drl.algorithms.base import require_fitting_batch
 from drl.algorithms.registry import algorithm_of, validate
 from drl.algorithms.starting_point import StartingPoint
 from drl.config.overrides import Settings, from_assignments, merge, read_count, read_flag
@@ -60,7 +61,7 @@ class Request:
         if "eval_env" not in typed:
             require_permission(early.get("eval_env"), imports)
         self._eval_facts = _eval_env_facts(early, self.source)
-        self.eval_function = early["eval_env"] if callable(early.get("eval_env")) else None
+        self.eval_function = None if isinstance(early.get("eval_env", ""), str | os.PathLike) else early["eval_env"]
         self.out = early.get("out")
         if not isinstance(self.out, str | os.PathLike | None):
             raise UserError(f"out must be a path, not {self.out!r}.")
@@ -162,13 +163,16 @@ class Request:
             sized_for = "cuda" if on_cuda else "cpu"
         chosen = _flattened(files if continued else own, sized_for, self._changes)
 
+        recipes = dotted(_flattened(built_in, sized_for, ()))
+        is_new_batch = source.batch_size and not continued
+        sizes = algorithm_of(plain).settings_for_batch(recipes, source.batch_size) if is_new_batch else {}
+
         def with_defaults_changed(changes: Settings) -> Algorithm:
-            settings = _flattened([*built_in, *from_assignments(changes), *own], sized_for, self._changes)
+            settings = _flattened([*built_in, *from_assignments(sizes | changes), *own], sized_for, self._changes)
             return self._validated(settings, chosen, sized_for, sized_like if released else None)
 
         if continued or not self.start:
             return with_defaults_changed({})
-        recipes = dotted(_flattened(built_in, sized_for, ()))
         inherited = algorithm_of(plain).inherited_settings(self.start, source, recipes, dotted(chosen))
         config = with_defaults_changed(inherited)
         if (fit := config.fit(self.start, config.read_spaces(source.spaces))).keeps_policy:
@@ -204,6 +208,7 @@ class Request:
         elif not settings.get("init_from"):
             facts["init_checksum"] = ""
         config = validate(algorithm_of(settings).resolve(merge(defaults, settings, facts), source, chosen))
+        require_fitting_batch(config, source)
         require_playable(config.eval.epsilon, source.spaces)
         for name in named_parts(config.model_dump()):
             locate(name)  # refuses one that only a file has asked for

@@ -29,14 +29,12 @@ class Actor:
 
     def ended_episodes(self, step: TimeStep, steps_before: int) -> list[Episode]:
         """A turn's steps are numbered in the order of the environments, so no two episodes end at the same one."""
+        if not len(ended := step.last.nonzero()[0]):
+            return []
+        numbers, infos = steps_before + np.cumsum(~step.first)[ended], self.group.envs.final_infos
+        columns = (column.tolist() for column in (ended, numbers, step.score[ended], step.length[ended]))
         return [
-            Episode(
-                steps_before + int(np.count_nonzero(~step.first[: i + 1])),
-                step.score[i].item(),
-                step.length[i].item(),
-                self.group.envs.final_infos.get(i, {}),
-            )
-            for i in step.last.nonzero()[0].tolist()
+            Episode(number, score, length, infos.get(i, {})) for i, number, score, length in zip(*columns, strict=True)
         ]
 
 

@@ -48,7 +48,7 @@ class RolloutLoop:
         self.steps = self.updates = 0
         self.in_environment = False
         self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
-        self._rng = rng
+        self._rng, self._lanes = rng, groups[0].envs.lanes
         self.capturer = Capturer(agent.device, graphs)
         self._actors = Actors(groups, agent.forward, self.capturer)
         self._state_size = agent.network.state_size
@@ -132,7 +132,7 @@ class RolloutLoop:
     def _draw_minibatches(self, count: int) -> Iterator[tuple[Array, ...]]:
         """Rows and their weights."""
         parts = min(self._minibatches, count)
-        size = math.ceil(self.rollout.steps * self.rollout.num_envs / self._minibatches)
+        size = math.ceil(self.rollout.steps * self.rollout.num_envs / self._lanes / self._minibatches)
         while size * parts < count:
             size += math.ceil(size / 4)
         for _ in range(self._epochs):

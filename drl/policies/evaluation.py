@@ -17,9 +17,10 @@ from drl.core.errors import UserError
 from drl.core.formatting import format_number
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, Spaces
+from drl.envs.batches.source import BatchSource
 from drl.envs.gym import Env, require_finite
 from drl.policies.functions import ActionFunction
-from drl.policies.playing import EmulatorSlots, GymSlots, Playing, Slots, TooManyCopies
+from drl.policies.playing import BatchSlots, EmulatorSlots, GymSlots, Playing, Slots, TooManyCopies
 from drl.policies.policy import Policy
 from drl.runtime import machine
 from drl.runtime.generators import seeded_globals
@@ -145,16 +146,17 @@ class Evaluator:
                 if progress:
                     progress(len(played) - len(playing), episodes, steps)
                 steps += len(playing)
-                while idle and len(played) < episodes:
+                may_start = not (slots.in_rounds and playing)
+                while may_start and idle and len(played) < episodes:
                     rng = generator(seed, Stream.EVALUATION, len(played))
-                    played.append(Playing(idle.pop(), rng, epsilon, source.max_episode_steps, skip_waits))
+                    played.append(Playing(len(played), idle.pop(), rng, epsilon, source.max_episode_steps, skip_waits))
                     playing.append(played[-1])
                 slots.advance(playing)
                 idle += [episode.slot for episode in playing if episode.over]
                 advanced, playing = playing, [episode for episode in playing if not episode.over]
                 _choose_actions(policy, playing, sample)
                 if watch:
-                    assert isinstance(slots, GymSlots)
+                    assert isinstance(slots, GymSlots | BatchSlots)
                     for episode in advanced:
                         watch(episode, slots.envs[episode.slot])
 
@@ -167,11 +169,11 @@ class Evaluator:
     def _slots(self, count: int, spaces: Spaces, needs_envs: bool) -> Iterator[Slots]:
         """What outlives a reset ties a score to the evaluations before it, so such slots are kept only if slow."""
         source, began = self._source, time.monotonic()
-        key = count, source.has_emulators and not needs_envs
+        key = count, needs_envs
         slots = self._kept.pop(key, None)
         keep = slots is not None or source.has_plain_resets  # emulators and large mazes are slow to build
         if slots is None:
-            slots = EmulatorSlots(source, count, self._cores) if key[1] else GymSlots(source, count, spaces)
+            slots = self._new_slots(count, spaces, needs_envs)
             keep |= time.monotonic() - began > _SLOW_OPENING_SECONDS
         try:
             yield slots
@@ -182,6 +184,14 @@ class Evaluator:
             self._kept[key] = slots
         else:
             slots.close()
+
+    def _new_slots(self, count: int, spaces: Spaces, needs_envs: bool) -> Slots:
+        source = self._source
+        if isinstance(source, BatchSource):
+            return BatchSlots(source, spaces, singly=needs_envs)
+        if source.has_emulators and not needs_envs:
+            return EmulatorSlots(source, count, self._cores)
+        return GymSlots(source, count, spaces)
 
     def forget_earlier_play(self) -> None:
         """The next score depends on no evaluation before it."""

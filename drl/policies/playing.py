@@ -12,6 +12,8 @@ from drl.core.seeds import ENV_SEED_LIMIT
 from drl.envs import EnvSource, Spaces
 from drl.envs.actions import Actions
 from drl.envs.ale.atari import emulator_seed
+from drl.envs.batches.reading import member_of
+from drl.envs.batches.source import BatchSource
 from drl.envs.gym import Env, require_separate
 from drl.envs.spaces import MASK_KEY
 from drl.envs.vector import NO_SEED
@@ -23,8 +25,10 @@ from drl.policies.waiting import WaitDetector, skip_greedy_cycles
 class Playing:
     """One episode, under way or over. All its randomness comes from `rng`."""
 
-    def __init__(self, slot: int, rng: np.random.Generator, epsilon: float, limit: int, skip_waits: bool) -> None:
-        self.slot, self.rng, self._epsilon, self._limit = slot, rng, epsilon, limit
+    def __init__(
+        self, number: int, slot: int, rng: np.random.Generator, epsilon: float, limit: int, skip_waits: bool
+    ) -> None:
+        self.number, self.slot, self.rng, self._epsilon, self._limit = number, slot, rng, epsilon, limit
         self.seed = int(rng.integers(ENV_SEED_LIMIT))
         self.score, self.length, self.skipped_steps = 0.0, 0, 0
         self.over = self.capped = False
@@ -72,6 +76,7 @@ class Slots(Protocol):
     """Environments in which episodes are played side by side, one in each."""
 
     count: int
+    in_rounds: bool  # whether episodes can start only when none is under way
 
     def advance(self, episodes: Sequence[Playing]) -> None:
         """Starts each episode, or takes its next step."""
@@ -81,6 +86,8 @@ class Slots(Protocol):
 
 class GymSlots:
     """As many as `count` environments, or as the simulator allows: a robot or a licence may allow only one."""
+
+    in_rounds = False
 
     def __init__(self, source: EnvSource, count: int, spaces: Spaces) -> None:
         self.envs, self._spaces, self._name = list[Env](), spaces, source.name
@@ -130,12 +137,62 @@ class GymSlots:
             env.close()
 
 
+class BatchSlots:
+    """A Gymnasium vector environment. Each reset gives a round of episodes, one in each member.
+
+    A member's later episodes are not counted, since that would favour short ones. With `singly`, a round is begun
+    again for each of its episodes, so that those are the same as if they were played together.
+    """
+
+    in_rounds = True
+
+    def __init__(self, source: BatchSource, spaces: Spaces, singly: bool) -> None:
+        try:
+            self._envs = source.with_spaces(spaces).open()
+        except Exception as error:
+            reason = error if isinstance(error, UserError) else repr(error)
+            raise NoEnvironment(f"Cannot open {source.name} to evaluate in: {reason}.") from error
+        self._size, self._seed, self._members = source.batch_size, 0, list[int]()
+        self.count = 1 if singly else self._size
+        self.envs: list[Any] = [self]  # for a video, which is played singly
+
+    def advance(self, episodes: Sequence[Playing]) -> None:
+        envs, actions = self._envs, self._envs.spaces.actions
+        self._members = members = [episode.number % self._size for episode in episodes]
+        if opens := episodes[0].chosen is None:
+            self._seed = self._seed if members[0] else episodes[0].seed
+            step = envs.reset([self._seed] * envs.num_envs)
+        else:
+            assert envs.latest is not None
+            taken = np.concatenate([episode.action(actions) for episode in episodes])
+            everyones = actions.made_legal(taken[:1].repeat(envs.num_envs, 0), envs.latest.mask)
+            everyones[members] = taken
+            step = envs.step(everyones)
+        for episode, member in zip(episodes, members, strict=True):
+            if not opens:
+                episode.record(step.reward.item(member), step.terminated[member], step.truncated[member])
+                episode.score = step.score.item(member)
+            if not episode.over:
+                episode.given = member_of(envs.given, member) if self.count == 1 else None
+                episode.see(step.observation[member], step.mask[member])
+
+    def render(self) -> Any:
+        frames: Any = self._envs.batch.vector.render()
+        is_one_picture = isinstance(frames, np.ndarray) and frames.ndim < 4
+        return frames if frames is None or is_one_picture else frames[self._members[0]]
+
+    def close(self) -> None:
+        self._envs.close()
+
+
 class EmulatorSlots:
     """Vector environments with an emulator for each core: a single one, if there are cores enough.
 
     ALE steps all the emulators of a vector environment or none. In a larger one, the games that are over would
     take cores from the last long game.
     """
+
+    in_rounds = False
 
     def __init__(self, source: EnvSource, count: int, cores: int) -> None:
         self.count = count

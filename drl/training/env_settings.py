@@ -1,12 +1,14 @@
 """The settings of a run that say how its environment is read."""
 
 from drl.algorithms import Algorithm
+from drl.algorithms.base import require_fitting_batch
 from drl.core.errors import UserError
 from drl.envs import EnvSource, Spaces
 
 
 def configure_source(source: EnvSource, config: Algorithm, saved_spaces: Spaces | None = None) -> EnvSource:
     """A run that continues reads images as its `saved_spaces` did."""
+    require_fitting_batch(config, source)
     spaces = config.read_spaces(source.spaces)
     has_channels = not source.has_emulators and any(len(image.read_shape) > 2 for image in spaces.images)
     if config.features.channels != "auto" and not has_channels:

@@ -104,7 +104,8 @@ def start_or_continue(
         followed = _policy_to_follow(config, source, saved)
         start = start_of_run(config, folder, start) if config.init_from and not saved else None
         fit = config.fit(start, source.spaces) if start else None
-        trainer = config.starting_with(fit).build_trainer(Resources(source, cores, followed.act if followed else None))
+        builder = config.starting_with(fit).with_lanes(source.lanes)
+        trainer = builder.build_trainer(Resources(source, cores, followed.act if followed else None))
         loop = stack.enter_context(closing(trainer.loop))
         stack.enter_context(seeded_globals(generator(config.seed, Stream.GLOBALS, record.steps), trainer.device))
         folder.require_disk(trainer.checkpoint_bytes)

@@ -22,11 +22,12 @@ _HANDLE = re.compile(r"(^|_)(id|uid|pid|fd|port|handle|client|socket)($|_|\d)|[a
 class CarriedState:
     """Makes one environment's seeded resets, and notes its attributes before and after each."""
 
-    def __init__(self, env: Env) -> None:
+    def __init__(self, env: Env, inner: list[Any] | None = None) -> None:
+        """`inner` has the objects whose attributes count, if those are not its layers."""
         self._env, self._generators = env, env if isinstance(env, OwnGenerators) else None
         self._numbers: dict[str, tuple[object, str, Any]] = {}  # the owner, the attribute and its first value
         self._containers: dict[str, tuple[object, str]] = {}
-        for label, owner in _owners(env).items():
+        for label, owner in _owners(inner or layers(env)).items():
             classes = [vars(base) for base in type(owner).__mro__]
             for name in sorted({name for scope in (vars(owner), *classes) for name in scope}):
                 value = next(scope[name] for scope in (vars(owner), *classes) if name in scope)
@@ -86,10 +87,10 @@ def _from_plain(plain: list[Any]) -> Any:
     return np.dtype(dtype).type(value) if dtype else value
 
 
-def _owners(env: Env) -> dict[str, object]:
+def _owners(inner: list[Any]) -> dict[str, object]:
     """The user's layers, and the objects from the same package that they hold."""
     owners: dict[str, object] = {}
-    for depth, layer in enumerate(filter(is_users, layers(env))):
+    for depth, layer in enumerate(filter(is_users, inner)):
         owners[str(depth)], package = layer, type(layer).__module__.partition(".")[0]
         for name, held in vars(layer).items():
             is_helper = hasattr(held, "__dict__") and type(held).__module__.partition(".")[0] == package

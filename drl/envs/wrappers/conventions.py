@@ -69,10 +69,10 @@ def episode_score(info: Mapping[str, Any], summed_rewards: float) -> float:
     return finite_reward(record["r"]) if isinstance(record, Mapping) and "r" in record else summed_rewards
 
 
-def score_recorder(env: Env) -> Env | None:
+def score_recorder(env: Env) -> Any:
     """Gymnasium's RecordEpisodeStatistics, or Stable-Baselines3's Monitor."""
     for layer in layers(env):
-        if isinstance(layer, gym.wrappers.RecordEpisodeStatistics):
+        if isinstance(layer, gym.wrappers.RecordEpisodeStatistics | gym.wrappers.vector.RecordEpisodeStatistics):
             return layer
         if type(layer).__name__ == "Monitor" and hasattr(layer, "rewards"):
             return layer

@@ -16,9 +16,9 @@ class Unlisted(gym.Wrapper[Any, Any, Any, Any]):
         return self.env.spec
 
 
-def layers(env: Env) -> list[Env]:
-    """From the outermost wrapper to the core."""
-    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+def layers(env: Any) -> list[Any]:
+    """From the outermost wrapper to the core, of one environment or a vector environment."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else [env]
 
 
 def is_users(thing: object) -> bool:

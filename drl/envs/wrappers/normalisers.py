@@ -21,33 +21,41 @@ from drl.envs.wrappers.layers import Env, is_users, layers
 _TRIAL_STEPS = 3
 
 
+def refuse_known_normalisers(env: Any) -> None:
+    """Gymnasium's, and those made like them, round one environment or a vector environment."""
+    learning = [layer for layer in layers(env) if getattr(layer, "update_running_mean", True)]
+    for layer in learning:
+        if hasattr(layer, "return_rms") and not score_recorder(layer):
+            raise UserError(
+                f"{type(layer).__name__} rescales rewards as it goes, so no two scores would compare. Remove it: "
+                "deep recipes scale rewards themselves (rollout.normalise_rewards). Or put "
+                "RecordEpisodeStatistics inside it, to report the real score."
+            )
+    for layer in learning:
+        if hasattr(layer, "obs_rms"):
+            raise _adapts(type(layer).__name__)
+
+
 def refuse_normalisers(make: Callable[[], Env]) -> None:
     with closing(make()) as env:
-        learning = [layer for layer in layers(env) if getattr(layer, "update_running_mean", True)]
-        for layer in learning:
-            if hasattr(layer, "return_rms") and not score_recorder(layer):
-                raise UserError(
-                    f"{type(layer).__name__} rescales rewards as it goes, so no two scores would compare. Remove it: "
-                    "deep recipes scale rewards themselves (rollout.normalise_rewards). Or put "
-                    "RecordEpisodeStatistics inside it, to report the real score."
-                )
-        culprits = [type(layer).__name__ for layer in learning if hasattr(layer, "obs_rms")]
-        first = [] if culprits else _openings_after_play(env, 1)
-    if first:  # a home-made normaliser shows one opening differently after different play
-        with closing(make()) as env:
-            second = _openings_after_play(env, 2)
-        culprits = [
-            name
-            for (name, shown, circumstances), (_, other, others) in zip(first, second, strict=False)
-            if data_equivalence(circumstances, others, exact=True) and not data_equivalence(shown, other, exact=True)
-        ]
-    if culprits:
-        raise UserError(
-            f"{culprits[0]} adapts to the observations that it has seen, so evaluation and the saved policy would get "
-            "other inputs than training did. Remove it. Policy gradients standardise observations inside the policy "
-            "(actor_critic.normalise_observations), and any agent can scale them (features.scale). "
-            "If it only keeps recent steps, clear them in its reset."
-        )
+        refuse_known_normalisers(env)
+        first = _openings_after_play(env, 1)
+    if not first:
+        return
+    with closing(make()) as env:  # a home-made normaliser shows one opening differently after different play
+        second = _openings_after_play(env, 2)
+    for (name, shown, circumstances), (_, other, others) in zip(first, second, strict=False):
+        if data_equivalence(circumstances, others, exact=True) and not data_equivalence(shown, other, exact=True):
+            raise _adapts(name)
+
+
+def _adapts(wrapper: str) -> UserError:
+    return UserError(
+        f"{wrapper} adapts to the observations that it has seen, so evaluation and the saved policy would get "
+        "other inputs than training did. Remove it. Policy gradients standardise observations inside the policy "
+        "(actor_critic.normalise_observations), and any agent can scale them (features.scale). "
+        "If it only keeps recent steps, clear them in its reset."
+    )
 
 
 def _openings_after_play(env: Env, seed: int) -> list[tuple[str, Any, Any]]:

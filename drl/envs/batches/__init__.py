@@ -1,0 +1,1 @@
+"""A vector environment from `gymnasium.vector`, as it comes."""
