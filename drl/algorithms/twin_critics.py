@@ -125,7 +125,8 @@ class TwinCriticAlgorithm(ReplayAlgorithm):
         return super().settings_for_loaded_policy(same_task) | {f"{self.section}.random_warmup": False}
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:
-        yield from super().idle_rules(spaces)
+        # The critics have hidden layers whatever the network.
+        yield from (rule for rule in super().idle_rules(spaces) if rule[1] != "model.activation")
         key = f"{self.section}.normalise_observations"
         yield not self.sees_measurements(spaces), key, "unless the input is a vector of floats"
 
