@@ -65,6 +65,8 @@ def test_every_deep_recipe(gpu, recipe):
         ("dqn", "pong", {"network": "impala", "model.spectral_norm": True, "model.pool": 2, "optimizer.kind": "radam"}),
         ("dqn", "FrozenLake-v1", {"optimizer.kind": "sgd"}),
         ("ppo", "Pendulum-v1", {}),
+        ("ppo", "Pendulum-v1", {"model.recurrent": "lstm"}),
+        ("pqn", "pong", {"model.recurrent": "gru"}),
     ],
 )
 def test_other_networks_and_spaces(gpu, recipe, env, settings):

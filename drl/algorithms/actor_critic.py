@@ -42,7 +42,7 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
     """With the sections `actor_critic` and `rollout`. A subclass overrides `build_agent`, using `agent_arguments`."""
 
     base_recipe = "ppo"
-    can_sample = True
+    can_sample = can_remember = True
     actor_critic: ActorCriticSettings
 
     @property
@@ -58,6 +58,8 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
             initial_std=settings.initial_std,
             critic=settings.baseline,
             critic_encoder=self.build_encoder(spaces) if apart else None,
+            recurrent=self.build_recurrent(encoder),
+            critic_recurrent=self.build_recurrent(encoder) if apart else None,
             observations=self.build_normaliser(spaces) if settings.normalise_observations else None,
             normalise_rewards=self.rollout.normalise_rewards,
             bias=needs_bias(encoder),
@@ -112,6 +114,10 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
         return self
 
 
+class ReinforceAlgorithm(ActorCriticAlgorithm):
+    can_remember = False
+
+
 class A3CSettings(Section):
     workers: Annotated[Positive, Field(le=256)]
 
@@ -120,6 +126,7 @@ class A3CAlgorithm(ActorCriticAlgorithm):
     """Each worker has a copy of the agent. Only the network and its optimiser are shared, and saved as trained."""
 
     base_recipe = "a3c"
+    can_remember = False
     device: Literal["auto", "cpu"] = "cpu"  # its workers share the host's memory
     a3c: A3CSettings
 

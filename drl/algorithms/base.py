@@ -67,6 +67,7 @@ class Algorithm(Config, ABC):
         defaults: Changes to that recipe, such as `{"dqn": {"n_step": 3}}`.
         capturable: Whether a user's algorithm obeys the rules of capture.
         can_sample: Whether its network has `sample_actions`.
+        can_remember: Whether it takes `model.recurrent`.
         network_settings: Its own settings that shape its network, such as `("mine.width",)`. With `init_from`, they
             come from the file unless the user gives them.
         learns_to_act: False if it only learns the values of a given policy.
@@ -77,6 +78,7 @@ class Algorithm(Config, ABC):
     defaults: ClassVar[Settings] = {}
     capturable: ClassVar[bool] = False
     can_sample: ClassVar[bool] = False
+    can_remember: ClassVar[bool] = False
     learns_to_act: ClassVar[bool] = True
     one_value_per_action: ClassVar[bool] = False
     network_settings: ClassVar[tuple[str, ...]] = ()
@@ -200,6 +202,11 @@ class Algorithm(Config, ABC):
     def _is_for_a_run(cls, settings: Any) -> Any:
         if isinstance(settings, dict) and not settings.keys() & {"recipe", "protocol"}:
             raise ValueError(f"pass the class, and then its settings: drl.train({cls.__name__}, env=..., KEY=VALUE)")
+        if sections.asks_for_memory(settings) and not cls.can_remember:
+            raise ValueError(
+                f"model.recurrent is for ppo, a2c and pqn, and not {settings.get('algorithm', 'dqn')}. Use one of "
+                "those, or give this agent its last few observations with gymnasium.wrappers.FrameStackObservation"
+            )
         return settings
 
     @model_validator(mode="after")

@@ -211,7 +211,9 @@ class DeepAlgorithm(Algorithm):
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
         spaces, network = source.spaces, settings["network"]
         features = resolved_features(settings, spaces, prefers_one_hot=network == "tabular", otherwise="raw")
-        if network == "auto":
+        if network == "auto" and spaces.kind == "discrete" and sections.asks_for_memory(settings):
+            network = "mlp"
+        elif network == "auto":
             network = "cnn" if spaces.images else "linear" if spaces.kind == "discrete" else "mlp"
         # While one group is served the other emulates. With few environments the extra calls cost more.
         many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
@@ -228,9 +230,11 @@ class DeepAlgorithm(Algorithm):
     @classmethod
     def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
         inherited = super().inherited_settings(start, source, recipe, given)
+        if cls.can_remember and sections.asks_for_memory(start.settings):
+            inherited |= start.settings_under("model.recurrent", "model.recurrent_size")
         if "network" not in inherited:
             return inherited
-        unwanted = {"model.dueling"}  # it belongs to the head
+        unwanted = {"model.dueling", "model.recurrent", "model.recurrent_size"}  # they are no part of the encoder
         if given.get("network", inherited["network"]) != "impala":
             unwanted |= {"model.width", "model.spectral_norm", "model.pool"}
         return inherited | {key: value for key, value in start.settings_under("model").items() if key not in unwanted}
@@ -243,6 +247,7 @@ class DeepAlgorithm(Algorithm):
         yield self.convolves and kind != "raw", "features.kind", network
         yield not self.model.hidden, "model.activation model.layer_norm", "without model.hidden"
         yield not layered, "model.activation", network
+        yield self.model.recurrent == "none", "model.recurrent_size", "without model.recurrent"
         yield not (layered or self.head_has_layers), "model.hidden model.layer_norm", network
         yield not (layered or self.head_has_layers or self.init_scales_head), "model.init", network
         yield self.network != "cnn", "model.channels model.conv_norm", network
@@ -279,6 +284,8 @@ class DeepAlgorithm(Algorithm):
     def _parts_fit(self) -> Self:
         if self.envs.groups > self.num_envs:
             raise ValueError("envs.groups cannot be more than num_envs")
+        if self.network == "tabular" and self.model.recurrent != "none":
+            raise ValueError(f"a table has no memory. With model.recurrent, use {option('network', 'auto')}")
         if self.log.updates:
             raise ValueError(
                 "log.updates, which explains each update, is for one-step classic agents, such as q-learning"

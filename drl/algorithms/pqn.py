@@ -24,6 +24,7 @@ class PQNAlgorithm(RolloutAlgorithm):
     """PQN with the sections `pqn` and `rollout`. A subclass overrides `build_agent`, using `agent_arguments`."""
 
     base_recipe = "pqn"
+    can_remember = True
     one_value_per_action = True
     pqn: PQNSettings
 
@@ -31,6 +32,7 @@ class PQNAlgorithm(RolloutAlgorithm):
         return nets.QNetwork(
             encoder := self.build_encoder(spaces),
             spaces.num_actions,
+            recurrent=self.build_recurrent(encoder),
             dueling=self.model.dueling,
             bias=needs_bias(encoder),
             head_scale=self.q_head_scale,

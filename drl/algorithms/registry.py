@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from drl.algorithms.actor_critic import A3CAlgorithm, ActorCriticAlgorithm
+from drl.algorithms.actor_critic import A3CAlgorithm, ActorCriticAlgorithm, ReinforceAlgorithm
 from drl.algorithms.base import Algorithm, Resources
 from drl.algorithms.classic import algorithm as classic
 from drl.algorithms.dqn import DQNAlgorithm
@@ -30,7 +30,7 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "pqn": PQNAlgorithm,
     "sac": SACAlgorithm,
     "td3": TD3Algorithm,
-    "reinforce": ActorCriticAlgorithm,
+    "reinforce": ReinforceAlgorithm,
     "a2c": ActorCriticAlgorithm,
     "ppo": ActorCriticAlgorithm,
     "a3c": A3CAlgorithm,
@@ -45,7 +45,7 @@ BUILT_IN: dict[str, type[Algorithm]] = {
 _OUR_NAMES = {
     "lr": "learning_rate", "alpha": "step_size", "lambda": "trace_decay", "gae_lambda": "trace_decay",
     "total_timesteps": "steps", "n_envs": "num_envs", "buffer_size": "capacity", "learning_starts": "warmup_steps",
-    "ent_coef": "entropy_weight", "vf_coef": "value_weight", "net_arch": "hidden",
+    "ent_coef": "entropy_weight", "vf_coef": "value_weight", "net_arch": "hidden", "lstm_hidden_size": "recurrent_size",
     "tau": "target_mix", "train_freq": "update_every_steps", "gradient_steps": "update_every_steps",
     "policy_delay": "actor_every_updates", "target_entropy": "entropy_per_dimension", "action_noise": "explore_std",
 }  # fmt: skip
@@ -55,7 +55,7 @@ class UnloadedAlgorithm(Algorithm):
     """The saved settings of a user's algorithm, without its code. They can be compared and reported, but not run."""
 
     model_config = ConfigDict(extra="allow")
-    can_sample = True
+    can_sample = can_remember = True
 
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> NoReturn:
         raise NotImplementedError

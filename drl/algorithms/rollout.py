@@ -23,6 +23,8 @@ from drl.runtime import machine
 
 _FEWEST_STEPS = 16
 
+_UNROLLED_BYTES = 120  # about what a step's gates and their gradients take, for each number of a recurrent state
+
 
 class RolloutSettings(Section):
     steps: Annotated[Positive, Field(le=1_000_000)]
@@ -44,6 +46,11 @@ class RolloutAlgorithm(DeepAlgorithm):
     @property
     def longest_wait(self) -> int:
         return min(self.rollout.wait_steps, self.max_episode_steps)
+
+    def build_recurrent(self, encoder: nets.Encoder) -> nets.Recurrent | None:
+        """The layer that `model.recurrent` puts after that encoder, if any."""
+        kind, size = self.model.recurrent, self.model.recurrent_size
+        return None if kind == "none" else nets.Recurrent(kind, encoder.features, size)
 
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
         return super().agent_arguments(spaces, device) | {"gamma": self.gamma, "trace_decay": self.rollout.trace_decay}
@@ -103,8 +110,8 @@ class RolloutAlgorithm(DeepAlgorithm):
         """What the longest rollout takes to store, and what learning from one of its minibatches takes."""
         cells = (self.rollout.steps + self.longest_wait + 1) * self.num_envs
         stored = cells * Rollout.bytes_per_step(spaces.shape, spaces.dtype, spaces.num_actions)
-        sample_bytes = activation_bytes(network, spaces.shape, spaces.dtype)
-        return stored, math.ceil(cells / self.rollout.minibatches) * sample_bytes
+        sample_bytes = activation_bytes(network, spaces.shape, spaces.dtype) + _UNROLLED_BYTES * network.state_size
+        return stored + 4 * cells * network.state_size, math.ceil(cells / self.rollout.minibatches) * sample_bytes
 
     @classmethod
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:

@@ -58,6 +58,14 @@ class Model(Section):
     conv_norm: bool = False
     activation: Literal["relu", "tanh"] = "relu"
     init: Literal["torch", "he", "orthogonal"] = "torch"
+    recurrent: Literal["none", "gru", "lstm"] = "none"
+    recurrent_size: Annotated[Positive, Field(le=4096)] = 64
+
+
+def asks_for_memory(settings: Any) -> bool:
+    """Whether settings that have not been checked yet name a recurrent layer."""
+    model = settings.get("model") if isinstance(settings, dict) else None
+    return isinstance(model, dict) and model.get("recurrent", "none") != "none"
 
 
 class EpsilonGreedy(Section):

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, Self, TypeAlias
 
 from drl.algorithms import Algorithm, devices
@@ -13,6 +14,7 @@ from drl.algorithms.starting_point import StartingPoint
 from drl.config.overrides import Settings, from_assignments, merge, read_count, read_flag
 from drl.config.plugins import PART_NAME, adopt_parts, locate, named_parts
 from drl.config.schema import dotted
+from drl.config.sections import asks_for_memory
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvSource, find_env
@@ -216,8 +218,11 @@ class Request:
 
 
 def _flattened(files: Sequence[Settings], sized_for: Any, changes: Sequence[Settings]) -> Settings:
-    written = merge(*(layer for file in files for layer in (file, _device_table(file, sized_for))))
-    for key in ("extends", "cpu", "cuda"):
+    """Each file is followed by its `[recurrent]` table, if the network has a memory, and by its device's."""
+    remembers = asks_for_memory(merge(*files, *changes))
+    layers = ((file, _recurrent_table(file, remembers), _device_table(file, sized_for)) for file in files)
+    written = merge(*chain.from_iterable(layers))
+    for key in ("extends", "recurrent", "cpu", "cuda"):
         written.pop(key, None)
     settings = merge(written, *changes)
     settings.pop("out", None)
@@ -251,6 +256,14 @@ def _eval_env_facts(settings: Settings, source: EnvSource) -> Settings:
     except UserError as error:
         raise UserError(f"eval_env: {error}") from error
     return {"eval_env": found.name, "eval_env_options": found.options}
+
+
+def _recurrent_table(file: Settings, remembers: bool) -> Settings:
+    if not isinstance(table := file.get("recurrent", {}), dict):
+        raise UserError(
+            "recurrent must be a section of settings for networks with a memory. Did you mean model.recurrent?"
+        )
+    return table if remembers else {}
 
 
 def _device_table(file: Settings, sized_for: Any) -> Settings:

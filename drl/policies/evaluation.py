@@ -127,7 +127,8 @@ class Evaluator:
         if isinstance(policy, Policy):
             policy.require_fit(source)
             epsilon = 1.0 if policy.is_random else epsilon
-            skip_waits = source.waits_for_player and not sample  # a policy that samples may end the wait at any step
+            # A policy that samples, or that remembers, may end the wait at any step.
+            skip_waits = source.waits_for_player and not sample and not policy.network.state_size
             device, threads = policy.device, machine.torch_threads(self._cores, policy.device, policy.network)
             count, needs_envs = min(episodes, self._parallel), watch is not None
         else:  # a function may remember its episode, so it plays one at a time
@@ -211,6 +212,12 @@ def _choose_actions(policy: Policy | ActionFunction, playing: list[Playing], sam
         observations = np.array([episode.observation for episode in playing])
         require_finite(policy.spaces.floats(observations))
         masks = np.array([episode.mask for episode in playing])
-        actions = policy.actions(observations, masks, [episode.rng for episode in playing] if sample else None)
+        if (states := policy.initial_states(len(playing))) is not None:
+            for row, episode in zip(states, playing, strict=True):
+                row[:] = 0 if episode.state is None else episode.state[0]
+        actions = policy.actions(observations, masks, [episode.rng for episode in playing] if sample else None, states)
         for episode, action in zip(playing, actions[:, None], strict=True):
             episode.chosen = action
+        if states is not None:
+            for episode, state in zip(playing, states[:, None], strict=True):
+                episode.state_before, episode.state = episode.state, state

@@ -36,6 +36,9 @@ class Playing:
         self.observation: Array = np.empty(0)
         self.mask: Array = np.empty(0)
         self.given: Any = None  # the observation as a Gymnasium environment gave it
+        # What a recurrent policy remembered before `observation`, and after it. Each is a batch of one, or nothing yet.
+        self.state_before: Array | None = None
+        self.state: Array | None = None
         self._waits = WaitDetector() if skip_waits else None
 
     def action(self, actions: Actions) -> Array:
@@ -53,6 +56,7 @@ class Playing:
         self.capped = self.over and not terminated
         if self.over:  # a million finished episodes must not keep their frames
             self.observation, self.mask, self.given, self._waits = np.empty(0), np.empty(0), None, None
+            self.state_before = self.state = None
 
     def see(self, observation: Array, mask: Array) -> None:
         self.observation, self.mask = observation, mask

@@ -107,9 +107,8 @@ class _Panel:
     def _bars(self, episode: Playing) -> tuple[str, list[tuple[int, float, float]]]:
         """A title, and each bar's action, number and share of the full length."""
         policy, legal = self._policy, episode.mask.nonzero()[0]
-        outputs = {
-            name: rows[0] for name, rows in policy.outputs(episode.observation[None], episode.mask[None]).items()
-        }
+        batches = policy.outputs(episode.observation[None], episode.mask[None], episode.state_before)
+        outputs = {name: rows[0] for name, rows in batches.items()}
         if not policy.spaces.actions.takes_masks:
             assert episode.chosen is not None
             title, numbers = "Action", np.ravel(policy.spaces.actions.for_env(episode.chosen))

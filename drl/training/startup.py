@@ -152,6 +152,11 @@ def _policy_to_follow(config: Algorithm, source: EnvSource, saved: State | None)
         return None
     followed = Policy.from_tree(saved["followed"]) if saved else Policy.load(config.policy_to_follow)
     followed.require_fit(source)
+    if followed.network.state_size:
+        raise UserError(
+            f"{config.policy_to_follow} is a recurrent policy, whose actions depend on more than the state, so its "
+            "states have no values to predict. Give a policy that was trained without model.recurrent."
+        )
     return followed
 
 
