@@ -103,11 +103,6 @@ class ActorCritic(RolloutAgent):
         measured = terms if total is policy_losses else torch.cat([terms[:2], policy_losses[None]])
         return terms @ weights, self._term_weights, value, measured, log_prob
 
-    def after_update(self, observations: Tensor) -> None:
-        """The statistics change only here, so a rollout is learned from as it was seen."""
-        if self.network.observations is not None:
-            self.network.observations.observe(observations)
-
     def take_metrics(self, steps: int) -> dict[str, float]:
         metrics = super().take_metrics(steps)
         if self.network.critic is None:

@@ -136,6 +136,8 @@ class DQN(ReplayAgent):
         An egocentric encoder needs the `previous_actions`, which led to the observations.
         """
         batch = with_checked_reward(batch)
+        if self.network.observations is not None:
+            self.network.observations.observe(batch.observation)
         with self._modes.acting(), self.target.modes.acting():
             targets = self._targets(batch, noise, None if fractions is None else fractions[1])
         with self._modes.learning():

@@ -64,7 +64,12 @@ class RolloutAgent(Agent, ABC):
         return None
 
     def after_update(self, observations: Tensor) -> None:
-        """Sees a rollout's observations, after its last gradient step."""
+        """Sees a rollout's observations, after its last gradient step.
+
+        The normaliser changes only here, so a rollout is learned from as it was seen.
+        """
+        if self.network.observations is not None:
+            self.network.observations.observe(observations)
 
     def _observe_rewards(self, experience: Experience) -> None:
         """Teaches the network's normaliser how large discounted sums are. Sums of the past need no estimate."""

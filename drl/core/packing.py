@@ -34,7 +34,7 @@ class Packing:
     def pack(self, parts: Sequence[Array], batch: tuple[int, ...] = ()) -> Array:
         rows = np.zeros((*batch, self.size), np.uint8)
         for view, part in zip(self.views(rows), parts, strict=True):
-            view[...] = part
+            view[...] = part.reshape(view.shape)
         return rows
 
     def views(self, rows: Rows) -> list[Rows]:

@@ -91,31 +91,19 @@ class Spaces:
         self.parts, self.images = parts, [part for part in parts if isinstance(part, Image)]
         self.shapes = nest(self.observation, {part.path: part.shape for part in parts})
         whole = None if self.is_nested else parts[0]
-        # One that needs no flattening and no conversion, as nearly all do.
-        self._whole = (
-            whole if isinstance(whole, Numbers | StateNumber) and (self.images or len(whole.shape) == 1) else None
-        )
+        self._whole = whole if isinstance(whole, Numbers | StateNumber) else None  # needs no joining or conversion
         self.scale = whole.scale if isinstance(whole, Numbers) and whole.dtype == np.uint8 else 1.0
         self.packing: Packing | None = None
         self.channels_last: bool | None = False
         self.discrete_sizes: list[int] = []  # empty unless every part is discrete
         if not self.flatten:
             self.packing = Packing(*([p.shape for p in parts if p.dtype == dtype] for dtype in (np.float32, np.uint8)))
-            self.kind, self.shape, self.dtype, self.channels_last = (
-                "parts",
-                (self.packing.size,),
-                np.uint8,
-                channels_last,
-            )
+            self.kind, self.shape, self.dtype = "parts", (self.packing.size,), np.uint8
+            self.channels_last = channels_last
             self._description |= {"flatten": False, "channels_last": channels_last}
         elif isinstance(whole, Image):
-            self.kind, self.shape, self.dtype, self.channels_last = (
-                "image",
-                whole.shape,
-                whole.dtype,
-                whole.channels_last,
-            )
-            self._description["channels_last"] = whole.channels_last
+            self.kind, self.shape, self.dtype = "image", whole.shape, whole.dtype
+            self.channels_last = self._description["channels_last"] = whole.channels_last
         else:
             self.kind = "discrete" if isinstance(whole, StateNumber) else "vector"
             self.shape, self.dtype = (size_of(parts),), parts[0].dtype
@@ -145,23 +133,16 @@ class Spaces:
         """
         if (whole := self._whole) is not None:
             return whole.arrange(whole.read(observation, batch))
-        arrays = [part.read(find(observation, part.path), batch) for part in self.parts]
+        arranged = [part.arrange(part.read(find(observation, part.path), batch)) for part in self.parts]
         for path, length in self._tuples:
             require_length(observation, path, length)
-        return self.join(arrays, batch)
+        return self.join(arranged, batch)
 
-    def join(self, arrays: Sequence[Array], batch: Shape = ()) -> Array:
-        """The rest of `encode`, for what each of `parts` has read."""
-        arranged = [part.arrange(array) for part, array in zip(self.parts, arrays, strict=True)]
-        if self._whole:
-            return arranged[0]
+    def join(self, arranged: Sequence[Array], batch: Shape = ()) -> Array:
+        """The rest of `encode`, for what each of `parts` has read and arranged."""
         if self.packing:
             return self.packing.pack(arranged, batch)
-        rows = [
-            array if array.ndim == len(batch) + 1 else array.reshape((*batch, size_of([part])))
-            for part, array in zip(self.parts, arranged, strict=True)
-        ]
-        return np.concatenate(rows, -1, dtype=self.dtype, casting="unsafe")
+        return arranged[0] if self._whole else np.concatenate(arranged, -1, dtype=np.float32)
 
     def split(self, observations: Any) -> Any:
         """The parts of a batch of packed rows, in the space's own dicts and tuples. Other kinds pass through.

@@ -21,6 +21,7 @@ class QNetwork(PolicyNetwork):
     The layer may work in other units than the environment's, and `forward` converts. With `normalise_rewards` they
     are a typical return, which PQN measures. With `has_unit` they are `unit`, a typical reward, which DQN measures.
     `recurrent` goes between the two.
+    `observations` standardises the encoder's input.
     `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
     """
 
@@ -34,6 +35,7 @@ class QNetwork(PolicyNetwork):
         *,
         returns: ScalarHead | None = None,
         recurrent: Recurrent | None = None,
+        observations: RunningMoments | None = None,
         dueling: bool = False,
         bias: bool = True,
         head_scale: float = 1.0,
@@ -43,7 +45,7 @@ class QNetwork(PolicyNetwork):
     ) -> None:
         super().__init__()
         self.encoder, self.returns = encoder, returns or ScalarHead()
-        self.recurrent = recurrent
+        self.observations, self.recurrent = observations, recurrent
         if recurrent is not None:
             self.state_size, self.output_names = recurrent.state_size, (*self.output_names, "state")
         self.dueling, self._streams = dueling, num_actions + dueling
@@ -63,6 +65,8 @@ class QNetwork(PolicyNetwork):
     def outputs(self, observations: Tensor, fractions: Tensor | None = None, memory: Memory | None = None) -> Tensor:
         """In shape [batch, action, atom]. Only an implicit head takes `fractions`, in shape [batch, atom]."""
         bfloat16 = self._bfloat16 and self.training
+        if self.observations is not None:
+            observations = self.observations(observations)
         features = encode(self.encoder, bfloat16, observations)
         if self.recurrent is not None:
             (features,) = (memory or Memory()).through([self.recurrent], [features])

@@ -136,7 +136,7 @@ class Policy:
         return torch.from_numpy(self._encode(read_parts(self.spaces, observations).values())).to(self.device)
 
     def _encode(self, parts: Iterable[Array]) -> Array:
-        arrays = list(parts)
+        arrays = [part.arrange(batch) for part, batch in zip(self.spaces.parts, parts, strict=True)]
         return self.spaces.join(arrays, arrays[0].shape[:1]).copy()  # a user's network may write to its input
 
     def _choose(self, encoded: Array, masks: Array | None, sample: bool, states: Array | None) -> Array:

@@ -5,7 +5,7 @@ The same code serves one observation, a batch of them, and the tensors of an exp
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +18,8 @@ from drl.envs.observations.nesting import Path, label
 Shape: TypeAlias = tuple[int, ...]
 
 MASK_KEY = "action_mask"  # in `info`, or in a Dict observation
+_INTEGERS = (int, np.integer)
+_MOST_TABLED_VALUES = 256
 _LARGEST_GRID_SIDE = 25  # MiniGrid's largest world, and smaller than cameras' pictures
 _BRIGHTEST_PIXEL = 2**16 - 1  # a wider bound is a mere guess
 
@@ -28,7 +30,7 @@ class Part:
     Attributes:
         name: Of its input in an exported graph, such as `observation.goal`.
         read_shape: Of what `read` gives for one observation.
-        shape: Of what `arrange` gives for one observation.
+        shape: In which a network sees it.
         dtype: What it is stored as.
     """
 
@@ -47,8 +49,10 @@ class Part:
         raise NotImplementedError
 
     def arrange(self, array: Any, constant: Callable[[Array], Any] = np.asarray) -> Any:
-        """From `read_shape` to `shape`. For a tensor, `constant` is `torch.tensor`."""
-        return array
+        """What `read` gave, as a vector, or as an image in `shape`. For a tensor, `constant` is `torch.tensor`."""
+        if len(self.shape) == 1:
+            return array
+        return array.reshape((*array.shape[: array.ndim - len(self.shape)], math.prod(self.shape)))
 
     def _reshaped(self, array: Array, batch: Shape, is_strict: bool = False) -> Array:
         """Unless it `is_strict`, axes of length 1 do not matter."""
@@ -134,11 +138,11 @@ class Choices(Part):
         super().__init__(space, path)
         self.read_shape, self.sizes = sizes.shape, sizes.ravel().tolist()
         self._firsts, self._ends = firsts, firsts + sizes
-        self._scalars = range(firsts.item(), self._ends.item()) if sizes.shape == (1,) else range(0)
+        self._scalars = range(firsts.item(), self._ends.item()) if isinstance(space, spaces.Discrete) else range(0)
 
     def read(self, value: Any, batch: Shape = ()) -> Array:
-        if isinstance(value, int | np.integer) and not batch and int(value) in self._scalars:  # needs no array
-            return np.array([value], np.int64)
+        if isinstance(value, _INTEGERS) and not batch and int(value) in self._scalars:  # the usual case, and quick
+            return np.array([value], np.int64) if self.read_shape else cast(Array, np.int64(value))
         try:
             array = np.asarray(value)
         except ValueError:
@@ -182,14 +186,20 @@ class OneHots(Choices):
     """Discrete or MultiDiscrete, as one-hot vectors laid end to end."""
 
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete, path: Path) -> None:
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
-        super().__init__(space, path, np.ravel(space.start).astype(np.int64), sizes)
+        sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec.ravel(), np.int64)
+        super().__init__(space, path, np.asarray(space.start, np.int64).reshape(sizes.shape), sizes)
         self.shape = (sum(self.sizes),)
-        self._columns = np.repeat(np.arange(len(sizes)), sizes) if len(sizes) > 1 else None
-        self._values = np.concatenate(list(map(np.arange, self._firsts, self._ends)))
+        self._columns = np.repeat(np.arange(sizes.size), sizes)
+        self._values = np.concatenate(list(map(np.arange, self._firsts.ravel(), self._ends.ravel())))
+        # Looking a row up takes a fifth of the time of comparing, which a classic agent's step would feel.
+        self._table = (
+            np.eye(len(self._scalars), dtype=np.float32) if 0 < len(self._scalars) <= _MOST_TABLED_VALUES else None
+        )
 
     def arrange(self, array: Any, constant: Callable[[Array], Any] = np.asarray) -> Any:
-        return (array if self._columns is None else array[..., constant(self._columns)]) == constant(self._values)
+        if self._table is not None:
+            return constant(self._table)[array - self._scalars.start]
+        return (array[..., constant(self._columns)] if self.read_shape else array[..., None]) == constant(self._values)
 
 
 def has_channels_last(shape: Shape) -> bool:
