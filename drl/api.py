@@ -3,31 +3,33 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
+from drl.algorithms import Algorithm
 from drl.algorithms.registry import validate
 from drl.config.overrides import Settings, from_assignments, merge, read_count
 from drl.config.plugins import adopt_parts, parts_of
 from drl.config.schema import dotted
 from drl.core.errors import UserError
 from drl.core.spelling import option
-from drl.envs import EnvFunction, find_env
+from drl.envs import EnvFunction, EnvSource, find_env
 from drl.envs.names import import_requested
 from drl.experiments.matching import Placement, place
 from drl.experiments.probing import Experiment
 from drl.experiments.request import RecipeName, Request
-from drl.experiments.resuming import require_same_task, resumed_origin
+from drl.experiments.resuming import require_same_ranks, require_same_task, resumed_origin
 from drl.nets import PolicyNetwork
 from drl.policies.evaluation import Evaluation, Evaluator, evaluation_settings
 from drl.policies.functions import ActionFunction
 from drl.policies.policy import Policy
 from drl.policies.sources import eval_env_source, saved_source, scored_source
-from drl.runtime import machine
+from drl.runtime import machine, ranks
 from drl.runtime.streams import forgiving_output
 from drl.storage.folder import FolderInUse, Run, RunFolder
 from drl.training.callbacks import Callback, Callbacks
 from drl.training.progress import ProgressDisplay
-from drl.training.startup import start_or_continue
+from drl.training.startup import TrainerBuilder, build_alone, start_or_continue
 
 
 def train(
@@ -50,20 +52,34 @@ def train(
     `init_from` starts a new run from trained weights: a run's folder, a .safetensors file, a `Run` or a `Policy`.
     `eval_env` is an id or a function for the environment that the run is scored in, if that is not `env`.
     `callback` is a function of a `drl.Event`, or a list of them. It is called every `log.every_steps`, and at the end.
+
+    In a script that torchrun starts, all ranks make this same call, and train one run. Rank 0 runs the callbacks.
     """
     callbacks = Callbacks(callback)
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
+    return _on_all_ranks(partial(_train, request, quiet, callbacks), request.source_for)
+
+
+def _on_all_ranks(lead: Callable[[TrainerBuilder], Run], find_source: Callable[[Algorithm], EnvSource]) -> Run:
+    if ranks.launch().size == 1:
+        return lead(build_alone)
+    from drl.training.parallel import train_together
+
+    return train_together(lead, find_source)
+
+
+def _train(request: Request, quiet: bool, callbacks: Callbacks, build: TrainerBuilder) -> Run:
     found = place(request)
     try:
-        return _start(request, found, quiet, callbacks)
+        return _start(request, found, quiet, callbacks, build)
     except FolderInUse:
         # Different requests that start together all find the same default folder free.
         if request.out or not found.is_new or not found.folder.wait_for_run():
             raise
-    return _start(request, place(request), quiet, callbacks)
+    return _start(request, place(request), quiet, callbacks, build)
 
 
-def _start(request: Request, found: Placement, quiet: bool, callbacks: Callbacks) -> Run:
+def _start(request: Request, found: Placement, quiet: bool, callbacks: Callbacks, build: TrainerBuilder) -> Run:
     _tell(found.notes)
     experiment = request.experiment(found.config)
     return start_or_continue(
@@ -76,6 +92,7 @@ def _start(request: Request, found: Placement, quiet: bool, callbacks: Callbacks
         found.is_new,
         request.start,
         callbacks=callbacks,
+        build=build,
     )
 
 
@@ -97,22 +114,39 @@ def resume(
     callbacks = Callbacks(callback)
     import_requested(imports)
     folder = RunFolder(run)
-    if not folder.config.is_file() or (saved := folder.saved_config()) is None:
-        raise UserError(f"There is no run in {folder.path}. Give the folder that holds its config.toml.")
-    # The device that was asked for may be on another machine.
-    here = {} if machine.has_device(saved.device) else {"device": "auto"}
     with parts_of(folder.path):
         changes = merge(*map(adopt_parts, _changes(set, settings)))
-        config = validate(merge(saved.model_dump(), here, changes))
-        if config.init_from != saved.init_from:
-            raise UserError(f"{folder.path} has started already. To start from other weights, train a new run.")
-        source = saved_source(saved, env, imports)
-        evaluated = saved.model_copy(update={"eval": config.eval})
-        experiment = Experiment(source, config, eval_env_source(evaluated, eval_env, imports))
-        require_same_task(folder, saved, config, experiment)
-        origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
-        _tell(notes)
-        return start_or_continue(config, source, folder, quiet, origin, experiment, callbacks=callbacks, past_stop=True)
+        lead = partial(_resume, folder, changes, env, eval_env, imports, quiet, callbacks)
+        return _on_all_ranks(lead, lambda config: saved_source(config, env, imports))
+
+
+def _resume(
+    folder: RunFolder,
+    changes: Settings,
+    env: EnvFunction | None,
+    eval_env: EnvFunction | None,
+    imports: Collection[str],
+    quiet: bool,
+    callbacks: Callbacks,
+    build: TrainerBuilder,
+) -> Run:
+    if not folder.config.is_file() or (saved := folder.saved_config()) is None:
+        raise UserError(f"There is no run in {folder.path}. Give the folder that holds its config.toml.")
+    require_same_ranks(folder, saved)
+    # The device that was asked for may be on another machine.
+    here = {} if machine.has_device(saved.device) else {"device": "auto"}
+    config = validate(merge(saved.model_dump(), here, changes))
+    if config.init_from != saved.init_from:
+        raise UserError(f"{folder.path} has started already. To start from other weights, train a new run.")
+    source = saved_source(saved, env, imports)
+    evaluated = saved.model_copy(update={"eval": config.eval})
+    experiment = Experiment(source, config, eval_env_source(evaluated, eval_env, imports))
+    require_same_task(folder, saved, config, experiment)
+    origin, notes = resumed_origin(folder, saved, source, experiment, dotted(changes))
+    _tell(notes)
+    return start_or_continue(
+        config, source, folder, quiet, origin, experiment, callbacks=callbacks, past_stop=True, build=build
+    )
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:

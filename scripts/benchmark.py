@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import classic, continuous, dqn, interfaces, parts, quick, recurrent, results, rollouts, scores
+from benchmarks import classic, continuous, dqn, interfaces, parts, quick, ranks, recurrent, results, rollouts, scores
 from benchmarks.processes import command_seconds, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -45,6 +45,7 @@ def rows(device: str) -> dict[str, Callable[[], str]]:
         "help": lambda: f"{statistics.median(command_seconds('--help') for _ in range(9)):.2f} s",
         **apart({"replay": dqn.full_replay, "priorities": dqn.priorities}),
         **speeds,
+        **ranks.ROWS,
         **parts.ROWS,
         "ppo-recurrent": recurrent.compare,
         **apart(classic.ROWS | interfaces.ROWS | results.ROWS | scores.ROWS | continuous.SCORE_ROWS | recurrent.ROWS),

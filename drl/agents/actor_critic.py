@@ -18,6 +18,7 @@ from drl.nets.recurrent import Memory
 from drl.ops.policy_losses import PolicyLoss, policy_gradient_loss
 from drl.ops.returns import lambda_returns
 from drl.ops.value_losses import squared_loss
+from drl.runtime import ranks
 
 
 class ActorCritic(RolloutAgent):
@@ -69,8 +70,8 @@ class ActorCritic(RolloutAgent):
         values = outputs[..., -1]
         returns = lambda_returns(reward, values[1:], terminal, truncated, self._gamma, self._trace_decay)[valid]
         advantages = returns - values[:-1][valid]
-        if self._normalise_advantages and len(advantages) > 1:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        if self._normalise_advantages and len(joined := ranks.team.join(advantages)) > 1:
+            advantages = (advantages - joined.mean()) / (joined.std() + 1e-8)
         action = action[valid]
         old_log_prob, _ = self.network.distribution.log_prob_and_entropy(
             torch.from_numpy(outputs[:-1, :, :-1][valid]), torch.from_numpy(action)

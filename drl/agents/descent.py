@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from drl.core.errors import UserError
 from drl.nets import Optimizer
 from drl.nets.optimizers import backward, clip_gradients
+from drl.runtime import ranks
 
 AnyOptimizer: TypeAlias = Optimizer | torch.optim.Optimizer
 # Gives losses, their weights in the same shape, and then any other tensors that its caller wants back.
@@ -41,12 +43,11 @@ def descend(
 
     Returns the objective's other tensors and then, with `measure`, the gradients' norm. All are from before the step.
     An optimiser that needs a closure, as L-BFGS does, calls the objective again.
+
+    Under torchrun, the gradients are averaged over the ranks. So every rank must call this equally often.
     """
     losses, weights, *others = objective()
-    if isinstance(optimizer, Optimizer):
-        gradients = optimizer.gradients(losses, weights)
-    else:
-        gradients = _fill_grads(optimizer, losses, weights)
+    gradients = _gradients(optimizer, losses, weights)
     norm = [clip_gradients(gradients, max_norm)] if measure or max_norm < math.inf else []
 
     if isinstance(optimizer, Optimizer):
@@ -55,8 +56,8 @@ def descend(
 
         def closure() -> float:
             losses, weights, *_ = objective()
-            clip_gradients(_fill_grads(optimizer, losses, weights), max_norm)
-            return (losses.detach() * weights).sum().item()
+            clip_gradients(_gradients(optimizer, losses, weights), max_norm)
+            return statistics.fmean(ranks.team.gather((losses.detach() * weights).sum().item()))
 
         optimizer.step(closure)
     else:
@@ -64,9 +65,19 @@ def descend(
     return (*others, *norm[:measure])
 
 
+def _gradients(optimizer: AnyOptimizer, losses: Tensor, weights: Tensor) -> list[Tensor]:
+    if isinstance(optimizer, Optimizer):
+        gradients = optimizer.gradients(losses, weights)
+    else:
+        gradients = _fill_grads(optimizer, losses, weights)
+    ranks.team.average(gradients)
+    return gradients
+
+
 def _fill_grads(optimizer: torch.optim.Optimizer, losses: Tensor, weights: Tensor) -> list[Tensor]:
     """Returns the gradients' values. A parameter that the losses did not use has none, so the optimiser skips it."""
     backward(losses, weights, parameters := parameters_of(optimizer))
+    ranks.team.match_gradients(parameters)
     gradients = []
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:

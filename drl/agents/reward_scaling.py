@@ -1,9 +1,11 @@
 """Measures rewards on their way to a replay, so that an agent learns alike whether they are millionths or millions."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from drl.core.records import Array, State
 from drl.nets import CategoricalHead, QNetwork, TwinCriticNetwork
+from drl.runtime import ranks
 
 # A rare reward is at most this many units. Steady rewards of one unit add up to as many at γ 0.99.
 _LARGEST_REWARD_UNITS = 100
@@ -82,7 +84,7 @@ class RewardScaling:
         listed = rewards.tolist()  # plain Python is quicker than NumPy on so few
         grown = _UNIT_GROWTH * self._unit
         largest = 0.0
-        for reward in listed:
+        for reward in chain(*ranks.team.gather(listed)):
             if reward:
                 self._total += (size := abs(reward))
                 self._count += 1
@@ -99,6 +101,7 @@ class RewardScaling:
         if self._range:
             before = self._range.reach
             self._range.observe(envs, listed, terminal, first)
+            self._range.reach = max(ranks.team.gather(self._range.reach))
             if self._range.reach > before:
                 for network in self._with_atoms:
                     network.move_atoms(self._range.reach / self._unit, keep_values)

@@ -13,6 +13,7 @@ from drl.core.schedules import Schedule
 from drl.nets import ActorCriticNetwork, QNetwork
 from drl.nets.recurrent import Memory
 from drl.ops.returns import discounted_sums
+from drl.runtime import ranks
 
 
 class RolloutAgent(Agent, ABC):
@@ -75,7 +76,7 @@ class RolloutAgent(Agent, ABC):
         """Teaches the network's normaliser how large discounted sums are. Sums of the past need no estimate."""
         if self.network.reward_sums is None:
             return
-        if self.doubts_reward_scale and (largest := np.abs(experience.reward).max()):
+        if self.doubts_reward_scale and (largest := max(ranks.team.gather(np.abs(experience.reward).max()))):
             self.doubts_reward_scale = False
             # A running average soon rises to larger rewards, but would never come down to far smaller ones.
             if 10 * largest / max(1 - self._gamma, 1e-3) < self.network.reward_sums.root_mean_square():

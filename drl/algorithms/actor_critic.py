@@ -126,6 +126,7 @@ class A3CAlgorithm(ActorCriticAlgorithm):
     """Each worker has a copy of the agent. Only the network and its optimiser are shared, and saved as trained."""
 
     base_recipe = "a3c"
+    spans_ranks = False
     can_remember = False
     device: Literal["auto", "cpu"] = "cpu"  # its workers share the host's memory
     a3c: A3CSettings

@@ -71,6 +71,7 @@ class Algorithm(Config, ABC):
         network_settings: Its own settings that shape its network, such as `("mine.width",)`. With `init_from`, they
             come from the file unless the user gives them.
         learns_to_act: False if it only learns the values of a given policy.
+        spans_ranks: Whether one run can be shared out between the processes that torchrun starts.
         one_value_per_action: Whether it takes an action of several parts as one choice among their combinations.
     """
 
@@ -81,9 +82,11 @@ class Algorithm(Config, ABC):
     can_remember: ClassVar[bool] = False
     learns_to_act: ClassVar[bool] = True
     one_value_per_action: ClassVar[bool] = False
+    spans_ranks: ClassVar[bool] = False
     network_settings: ClassVar[tuple[str, ...]] = ()
 
     _loaded: Fit | None = None
+    _rank: int = 0
 
     @abstractmethod
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
@@ -133,6 +136,16 @@ class Algorithm(Config, ABC):
     def loaded(self) -> Fit | None:
         """What `init_from` gives, while the trainer of a run that has taken no step is built."""
         return self._loaded
+
+    def share_of(self, rank: int) -> Self:
+        """The settings that one rank builds its trainer from. Sizes are its own, and steps are those of all ranks."""
+        share = self.model_copy(update={"num_envs": self.num_envs // self.ranks})
+        share._rank = rank
+        return share
+
+    def own_generator(self, stream: Stream, index: int = 0) -> np.random.Generator:
+        """A generator that no other rank of the run has."""
+        return generator(self.seed + self._rank * 2**128, stream, index)
 
     @classmethod
     def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
@@ -211,6 +224,8 @@ class Algorithm(Config, ABC):
 
     @model_validator(mode="after")
     def _shared_settings_apply(self) -> Self:
+        if self.ranks > 1 and not self.spans_ranks:
+            raise ValueError(f"{self.algorithm} starts from one process. Run it without torchrun")
         if self.eval.sample and not self.can_sample:
             raise ValueError("eval.sample is for policy gradients and sac. Q agents have eval.epsilon")
         if self.life_loss_ends_episode and self.protocol == "none":
@@ -222,8 +237,9 @@ def require_fitting_batch(config: Algorithm, source: EnvSource) -> None:
     if not (size := source.batch_size):
         if config.num_envs > MAX_ENVS:
             raise UserError(f"num_envs can be {MAX_ENVS:,} at most, unless env gives a vector environment.")
-    elif config.num_envs != size:
-        raise UserError(f"num_envs is {config.num_envs}, but the vector environment has {size}, and its size counts.")
+    elif config.num_envs != size * config.ranks:
+        has = f"{size} on each of {config.ranks} ranks" if config.ranks > 1 else size
+        raise UserError(f"num_envs is {config.num_envs}, but the vector environment has {has}, and its size counts.")
     elif config.machine.env_processes or dotted(config.model_dump(include={"envs"})).get("envs.groups", 1) > 1:
         raise UserError(
             "A vector environment steps as a whole, so machine.env_processes and envs.groups cannot divide it. "

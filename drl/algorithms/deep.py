@@ -18,10 +18,11 @@ from drl.algorithms.base import PROCESS_BYTES, Algorithm, IdleRules
 from drl.algorithms.encoders import build_inputs, feature_rules, own_encoder, resolved_features
 from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
-from drl.config.overrides import Settings, merge, read_count
+from drl.config.overrides import Settings, from_assignments, merge, read_count
 from drl.config.plugins import locate, part_names
+from drl.config.schema import dotted
 from drl.core.errors import UserError
-from drl.core.seeds import Stream, generator
+from drl.core.seeds import Stream
 from drl.core.spelling import option
 from drl.envs import EnvSource, ResumableEnvs, Spaces
 from drl.envs.spaces import size_of
@@ -48,6 +49,7 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., nets.Optimizer], set[str]]] = {
 
 
 class DeepAlgorithm(Algorithm):
+    spans_ranks = True
     network: Annotated[str, sections.built_in_or_own("tabular", "linear", "mlp", "cnn", "impala")]
     model: sections.Model
     optimizer: sections.Optimizer
@@ -185,7 +187,7 @@ class DeepAlgorithm(Algorithm):
         return [
             ResumableEnvs(
                 source.vector(len(members), threads=math.ceil(cores / groups), processes=math.ceil(processes / groups)),
-                generator(self.seed, Stream.ENVIRONMENTS, index),
+                self.own_generator(Stream.ENVIRONMENTS, index),
                 self.envs.reseed_steps,
                 self.envs.reseed_wait_steps,
             )
@@ -199,7 +201,7 @@ class DeepAlgorithm(Algorithm):
     def host_bytes(self, source: EnvSource) -> int:
         total = (1 + self.machine.env_processes) * PROCESS_BYTES
         total += self.num_envs * _EMULATOR_BYTES if source.protocol else 0
-        if self.device == "cuda":
+        if self.device_type == "cuda":
             return total + _CUDA_BYTES
         return total + self.learning_bytes(self.network_on(source.spaces, torch.device("cpu")), source.spaces)
 
@@ -210,6 +212,7 @@ class DeepAlgorithm(Algorithm):
     @classmethod
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
         spaces, network = source.spaces, settings["network"]
+        settings = shared_out(settings, given, "num_envs")
         features = resolved_features(settings, spaces, prefers_one_hot=network == "tabular", otherwise="raw")
         if network == "auto" and spaces.kind == "discrete" and sections.asks_for_memory(settings):
             network = "mlp"
@@ -282,8 +285,8 @@ class DeepAlgorithm(Algorithm):
 
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
-        if self.envs.groups > self.num_envs:
-            raise ValueError("envs.groups cannot be more than num_envs")
+        if self.envs.groups > self.num_envs // self.ranks:
+            raise ValueError(f"envs.groups cannot be more than num_envs{' over the ranks' * (self.ranks > 1)}")
         if self.network == "tabular" and self.model.recurrent != "none":
             raise ValueError(f"a table has no memory. With model.recurrent, use {option('network', 'auto')}")
         if self.log.updates:
@@ -293,3 +296,13 @@ class DeepAlgorithm(Algorithm):
         if self.network != "impala" and (self.model.width > 1 or self.model.spectral_norm or self.model.pool):
             raise ValueError(f"model.width, model.spectral_norm and model.pool are for {option('network', 'impala')}")
         return self
+
+
+def shared_out(settings: Settings, given: Settings, key: str) -> Settings:
+    """The ranks get equal shares of that size. A recipe's is rounded up to allow it, and a user's must allow it."""
+    size, total = settings.get("ranks", 1), dotted(settings).get(key)
+    if size == 1 or total is None or not (short := -(total := read_count(key, total)) % size):
+        return settings
+    if key in dotted(given):
+        raise UserError(f"The {size} ranks share it equally, so {key} must be a multiple of {size}, and not {total}.")
+    return merge(settings, *from_assignments({key: total + short}))

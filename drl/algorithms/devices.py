@@ -11,12 +11,13 @@ from torch import Tensor
 
 from drl import nets
 from drl.agents import DQN
+from drl.config.schema import device_name
 from drl.core.errors import UserError
 from drl.core.records import Array, Transitions
 from drl.core.spelling import option
 from drl.envs import Spaces
 from drl.memory import FrameStack
-from drl.runtime import machine
+from drl.runtime import machine, ranks
 from drl.runtime.generators import seeded_globals
 
 _DEVICES = ("cuda", "mps", "cpu")  # fastest first
@@ -27,15 +28,31 @@ _TOLERANCE = 0.02  # of the size of the change in the weights. Rounding alone gi
 
 def choose_device(requested: Any, spaces: Spaces) -> torch.device:
     """`auto` takes a GPU for images only. Launching a kernel takes longer than a small network's arithmetic."""
-    if requested == "auto":
-        return fastest_device() if spaces.images else torch.device("cpu")
-    if requested not in _DEVICES:
-        raise UserError(f"device cannot be {requested!r}: it should be auto, cpu, cuda or mps.")
-    if not machine.has_device(requested):
+    try:
+        name = device_name(requested)
+    except ValueError as error:
+        raise UserError(f"device cannot be {requested!r}: {error}.") from None
+    if name == "auto":
+        name = fastest_device().type if spaces.images else "cpu"
+    elif not machine.has_device(name):
         raise UserError(
-            f"PyTorch finds no {requested} device here. Use {option('device', 'cpu')}, or {option('device', 'auto')}."
+            f"PyTorch finds no {name} device here. Use {option('device', 'cpu')}, or {option('device', 'auto')}."
         )
-    return torch.device(requested)
+    return _for_this_rank(torch.device(name))
+
+
+def _for_this_rank(device: torch.device) -> torch.device:
+    launch = ranks.launch()
+    if launch.size == 1 or device.type == "cpu":
+        return device
+    if device.type != "cuda":
+        raise UserError(f"Ranks cannot train on an Apple GPU. Use {option('device', 'cpu')}, or one process.")
+    if launch.local_size > (gpus := torch.cuda.device_count() if device.index is None else 1):
+        raise UserError(
+            f"Each rank needs a GPU of its own, and the {launch.local_size} on this machine would have {gpus}. "
+            f"Use {option('device', 'cuda')} with one rank for each GPU, or {option('device', 'cpu')}."
+        )
+    return torch.device("cuda", launch.local_rank if device.index is None else device.index)
 
 
 def fastest_device() -> torch.device:

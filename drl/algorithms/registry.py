@@ -55,7 +55,7 @@ class UnloadedAlgorithm(Algorithm):
     """The saved settings of a user's algorithm, without its code. They can be compared and reported, but not run."""
 
     model_config = ConfigDict(extra="allow")
-    can_sample = can_remember = True
+    spans_ranks = can_sample = can_remember = True
 
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> NoReturn:
         raise NotImplementedError

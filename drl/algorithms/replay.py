@@ -10,11 +10,11 @@ from drl import nets
 from drl.agents import ReplayAgent
 from drl.algorithms import devices
 from drl.algorithms.base import IdleRules, Resources, Trainer
-from drl.algorithms.deep import DeepAlgorithm
+from drl.algorithms.deep import DeepAlgorithm, shared_out
 from drl.config.overrides import Settings, read_count
 from drl.config.types import Count, Number, Positive, Probability, ScheduleSetting, Section, levels
 from drl.core.errors import UserError
-from drl.core.seeds import Stream, generator
+from drl.core.seeds import Stream
 from drl.core.spelling import assignment
 from drl.envs import EnvSource, Spaces
 from drl.loops import ReplayLoop
@@ -84,7 +84,7 @@ class ReplayAlgorithm(DeepAlgorithm):
             importance_exponent=self.schedule(self.replay.importance_exponent),
             warmup_steps=settings.warmup_steps,
             update_every_steps=settings.update_every_steps,
-            rng=generator(self.seed, Stream.ACTING),
+            rng=self.own_generator(Stream.ACTING),
             graphs=self.machine.graphs and self.obeys_capture,
         )
 
@@ -92,7 +92,8 @@ class ReplayAlgorithm(DeepAlgorithm):
         spaces, stack, capacity, n_step = source.spaces, source.stack, self.replay.capacity, self.update_settings.n_step
         if capacity < (smallest := Replay.smallest_capacity(self.num_envs, stack, n_step)):
             raise UserError(
-                f"replay.capacity must be at least {smallest}, with this num_envs and {self.section}.n_step."
+                f"replay.capacity must be at least {smallest * self.ranks}, with this num_envs and "
+                f"{self.section}.n_step."
             )
         where = place_replay(self._replay_bytes(source), device, self.machine.replay)
         return Replay(
@@ -109,7 +110,7 @@ class ReplayAlgorithm(DeepAlgorithm):
             clip_rewards=self.clip_rewards,
             priorities=Priorities(capacity, self.replay.priority_exponent) if self.replay.prioritised else None,
             device=where,
-            rng=generator(self.seed, Stream.SAMPLING),
+            rng=self.own_generator(Stream.SAMPLING),
         )
 
     def with_lanes(self, lanes: int) -> Self:
@@ -121,9 +122,19 @@ class ReplayAlgorithm(DeepAlgorithm):
         capacity = max(read_count("replay.capacity", recipe.get("replay.capacity", 0)), _FEWEST_ROWS * size)
         return super().settings_for_batch(recipe, size) | {"replay.capacity": capacity}
 
+    @classmethod
+    def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:
+        return super().resolve(shared_out(settings, given, f"{cls.section}.batch_size"), source, given)
+
+    def share_of(self, rank: int) -> Self:
+        settings = self.update_settings
+        batch = settings.model_copy(update={"batch_size": settings.batch_size // self.ranks})
+        replay = self.replay.model_copy(update={"capacity": self.replay.capacity // self.ranks})
+        return super().share_of(rank).model_copy(update={self.section: batch, "replay": replay})
+
     def host_bytes(self, source: EnvSource) -> int:
         # Whether a replay fits on the GPU shows only when the run starts. If it does not, it goes to the host.
-        surely_on_gpu = self.device == "cuda" and self.machine.replay == "device"
+        surely_on_gpu = self.device_type == "cuda" and self.machine.replay == "device"
         return super().host_bytes(source) + (0 if surely_on_gpu else self._replay_bytes(source))
 
     def learning_bytes(self, network: nets.PolicyNetwork, spaces: Spaces) -> int:

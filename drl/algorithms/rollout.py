@@ -14,7 +14,7 @@ from drl.algorithms.base import IdleRules, Resources, Trainer
 from drl.algorithms.deep import DeepAlgorithm
 from drl.config.overrides import Settings, merge, read_count, read_flag
 from drl.config.types import Count, Positive, Probability, Section
-from drl.core.seeds import Stream, generator
+from drl.core.seeds import Stream
 from drl.envs import EnvSource, ResumableEnvs, Spaces
 from drl.loops import RolloutLoop
 from drl.memory import Rollout
@@ -64,7 +64,7 @@ class RolloutAlgorithm(DeepAlgorithm):
         return Trainer(loop, lambda: agent.actor, device, threads, disk_bytes, self.notes())
 
     def notes(self) -> tuple[str, ...]:
-        longest = (self.rollout.steps + self.longest_wait) * self.num_envs
+        longest = (self.rollout.steps + self.longest_wait) * self.num_envs * self.ranks
         return (f"A rollout takes up to {longest:,} steps, so this run may learn nothing.",) * (longest > self.steps)
 
     def build_loop(
@@ -87,7 +87,7 @@ class RolloutAlgorithm(DeepAlgorithm):
             rollout,
             epochs=settings.epochs,
             minibatches=settings.minibatches,
-            rng=generator(self.seed, Stream.ACTING, stream),
+            rng=self.own_generator(Stream.ACTING, stream),
             graphs=self.machine.graphs and capturable,
             padded=capturable,
         )

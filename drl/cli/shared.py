@@ -12,7 +12,7 @@ NumEnvs = Annotated[str | None, Option(metavar="N", help="Environments played at
 Network = Annotated[str | None, Option(metavar="KIND", help="auto, tabular, linear, mlp, cnn or impala.")]
 EvalEnv = Annotated[str | None, Option(metavar="ID", help="Evaluate in this environment, not in --env.")]
 InitFrom = Annotated[str | None, Option(metavar="RUN|FILE", help="Start from these trained weights.")]
-Device = Annotated[str | None, Option(metavar="auto|cpu|cuda|mps", help="auto takes a GPU where it is faster.")]
+Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]|mps", help="auto takes a GPU where it is faster.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as dqn.n_step=3.")]
 Imports = Annotated[list[str] | None, Option("--import", metavar="MODULE", help="A module of yours that is needed.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]

@@ -89,8 +89,11 @@ def list_recipes() -> None:
 
 
 def _print_run(run: "drl.Run") -> None:
+    from drl.runtime import ranks
     from drl.storage.folder import command_for
 
+    if ranks.launch().rank:
+        return
     protocol = "" if run.config.protocol == "none" or run.config.eval_env else f" ({run.config.protocol} protocol)"
     score = "" if run.score is None else f" Score {format_number(run.score)} on {run.config.scored_env}{protocol}."
     print(f"{run.steps:,} steps in {run.seconds:,.1f} s.{score}")

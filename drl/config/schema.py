@@ -25,6 +25,12 @@ from drl.core.schedules import Schedule
 from drl.envs.vector import MAX_BATCH
 
 
+def device_name(name: Any) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,2}))?", name):
+        raise ValueError("it should be auto, cpu, cuda, a numbered GPU such as cuda:1, or mps")
+    return name
+
+
 class Config(Section):
     """What every algorithm has."""
 
@@ -46,7 +52,8 @@ class Config(Section):
     network: str
     init_from: Annotated[str, BeforeValidator(lambda at: os.fspath(at) if isinstance(at, os.PathLike) else at)] = ""
     init_checksum: str = ""  # of the weights that were there, which say which run this is wherever the file goes
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    ranks: Positive = 1  # the processes that torchrun started
+    device: Annotated[str, AfterValidator(device_name)] = "auto"
     sized_for: Literal["cpu", "cuda"]
     env_options: dict[str, Any] = {}
     eval_env: str = ""  # none: evaluations are in `env`
@@ -57,6 +64,11 @@ class Config(Section):
     checkpoint: sections.Checkpoint
     log: sections.Log = sections.Log()
     machine: sections.Machine = sections.Machine()
+
+    @property
+    def device_type(self) -> str:
+        """`device` without a GPU's number."""
+        return self.device.partition(":")[0]
 
     @property
     def scored_env(self) -> str:

@@ -23,6 +23,8 @@ from drl.experiments.idle_settings import IdleSettings
 from drl.experiments.origin import Origin
 from drl.experiments.probing import Evidence
 from drl.experiments.request import Request
+from drl.experiments.resuming import require_same_ranks
+from drl.runtime import ranks
 from drl.storage.folder import RunFolder, command_for, default_name, file_name
 
 _DEFAULT_PARENT = Path("checkpoints")
@@ -68,6 +70,7 @@ def place(request: Request) -> Placement:
 
 def _place_in(request: Request, folder: RunFolder, allow_idle: bool = False) -> Placement:
     if (saved := folder.saved_config()) is not None:
+        require_same_ranks(folder, saved)
         try:
             return _continuation(request, folder)
         except DifferentRun as difference:
@@ -132,6 +135,8 @@ def _new_origin(request: Request, allow_idle: bool = False) -> Origin:
 def _continuation(request: Request, folder: RunFolder) -> Placement:
     """Raises `DifferentRun` unless the folder's run is the one that the request describes."""
     saved, recorded = folder.read_config(), Origin.read(folder.request)
+    if saved.ranks != (size := ranks.launch().size):
+        raise DifferentRun([f"number of ranks is {saved.ranks}, not {size}"])
     given = request.given(saved.sized_for)
     earlier = recorded or _inferred_origin(request, saved, given)
     if not (same_recipe := earlier.recipe == request.recipe.base):

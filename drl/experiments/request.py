@@ -18,7 +18,7 @@ from drl.config.sections import asks_for_memory
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvSource, find_env
-from drl.envs.names import import_requested, module_of, require_permission
+from drl.envs.names import FUNCTION_PREFIX, import_requested, module_of, require_permission
 from drl.envs.substitutes import find_substitute
 from drl.experiments.fine_tuning import name_of_start, read_start
 from drl.experiments.idle_settings import idle_settings
@@ -26,6 +26,7 @@ from drl.experiments.probing import Experiment
 from drl.experiments.recipe_chain import Recipe, read_recipe, with_defaults
 from drl.policies.evaluation import require_playable
 from drl.policies.sources import eval_env_source
+from drl.runtime import ranks
 
 RecipeName: TypeAlias = str | os.PathLike[str] | type[Algorithm]
 
@@ -52,6 +53,10 @@ class Request:
         if (env := early.get("env")) is None:
             name = changes[0]["algorithm"] if is_algorithm else recipe
             raise UserError(f"The recipe {name} names no environment. Add one, such as {option('env', 'CartPole-v1')}.")
+        if "ranks" in (typed if "format" in written else early):
+            raise UserError(
+                "ranks is set by starting that many processes: torchrun --nproc-per-node N -m drl train."
+            )
         if "env" not in typed:
             require_permission(env, imports)
         self.source = _find_source(env, early)
@@ -135,6 +140,17 @@ class Request:
             self._experiments.append(Experiment(self.source, config, eval_source))
         return self._experiments[0]
 
+    def source_for(self, config: Algorithm) -> EnvSource:
+        """The environment of a rank that follows rank 0, which has resolved its own request to `config`."""
+        names = {"env": config.env, "eval_env": config.eval_env}  # a function's has a checksum, which may vary
+        names = {key: name for key, name in names.items() if name.startswith(FUNCTION_PREFIX)}
+        if differences := config.differences(self.resolve(continued=config).model_copy(update=names)):
+            raise UserError(
+                f"All ranks train one run, and must ask for the same. On rank 0, {differences[0]}. "
+                "For a run in each process, use drl sweep."
+            )
+        return self.source
+
     def resolve(
         self, continued: Algorithm | None = None, *, sized_like: Algorithm | None = None, released: bool = False
     ) -> Algorithm:
@@ -166,8 +182,8 @@ class Request:
         chosen = _flattened(files if continued else own, sized_for, self._changes)
 
         recipes = dotted(_flattened(built_in, sized_for, ()))
-        is_new_batch = source.batch_size and not continued
-        sizes = algorithm_of(plain).settings_for_batch(recipes, source.batch_size) if is_new_batch else {}
+        batch_size = 0 if continued else source.batch_size * ranks.launch().size
+        sizes = algorithm_of(plain).settings_for_batch(recipes, batch_size) if batch_size else {}
 
         def with_defaults_changed(changes: Settings) -> Algorithm:
             settings = _flattened([*built_in, *from_assignments(sizes | changes), *own], sized_for, self._changes)
@@ -203,6 +219,7 @@ class Request:
             "protocol": protocol,
             "max_episode_steps": source.max_episode_steps,
             "sized_for": sized_for,
+            "ranks": ranks.launch().size,
             **self._eval_facts,
         }
         if self.start:

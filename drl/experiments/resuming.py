@@ -5,15 +5,27 @@ from collections.abc import Collection
 from drl.algorithms import Algorithm
 from drl.config.schema import FREE_TO_CHANGE
 from drl.core.errors import UserError
+from drl.core.spelling import option
 from drl.envs import EnvSource
 from drl.envs.names import without_checksum
 from drl.experiments.origin import Origin
 from drl.experiments.probing import Evidence, Experiment
 from drl.policies.policy import Policy
-from drl.storage.folder import RunFolder
+from drl.runtime import ranks
+from drl.storage.folder import RunFolder, command_for
 from drl.storage.trees import read_tree
 
 _NEW_RUN = "To change that, train a new run."
+
+
+def require_same_ranks(folder: RunFolder, saved: Algorithm) -> None:
+    """Each rank's environments and replay are part of the state, and cannot be dealt out again."""
+    if saved.ranks != (size := ranks.launch().size):
+        raise UserError(
+            f"{folder.path} was trained on {saved.ranks} {'rank' if saved.ranks == 1 else 'ranks'}, and cannot "
+            f"continue on {size}. Start a new run from its weights, in another folder, with "
+            f"{option('init_from', str(folder.path))}. Or continue with: {command_for('resume', folder.path, saved)}"
+        )
 
 
 def require_same_task(folder: RunFolder, saved: Algorithm, config: Algorithm, experiment: Experiment) -> None:

@@ -96,6 +96,11 @@ class ReplayLoop:
         return actor.ended_episodes(step, steps_before)
 
     @property
+    def steps_under_way(self) -> int:
+        """What the next turn will add to `steps`."""
+        return self._actors[self._turns % len(self._actors)].group.steps_under_way
+
+    @property
     def _updates_due(self) -> int:
         return int((self.steps - self._warmup_steps) / self._update_every_steps)
 

@@ -16,6 +16,7 @@ from drl.loops.actors import Actor, Actors
 from drl.memory import Rollout
 from drl.memory.sequences import draw_sequences
 from drl.nets.recurrent import Memory
+from drl.runtime import ranks
 from drl.runtime.capture import Capturer
 
 
@@ -78,7 +79,7 @@ class RolloutLoop:
             else:
                 self._act(actor, outputs, step.mask)
 
-        if learned := rollout.full:
+        if learned := rollout.may_fill and all(ranks.team.gather(rollout.full)):
             self._learn_from_rollout()
             rollout.restart()
         for actor, outputs, inputs in waiting:
@@ -88,6 +89,11 @@ class RolloutLoop:
             self._act(actor, outputs, inputs[0])
         rollout.row += 1
         return episodes
+
+    @property
+    def steps_under_way(self) -> int:
+        """What the next turn will add to `steps`."""
+        return sum(actor.group.steps_under_way for actor in self._actors)
 
     def abandon_turn(self) -> list[Episode] | None:
         """Once a group has been served, its environments are a step ahead of the rest."""
@@ -114,13 +120,13 @@ class RolloutLoop:
     def _learn_from_rollout(self) -> None:
         experience = self.rollout.experience()
         cells = np.flatnonzero(experience.valid)
-        if not len(cells):
+        if not all(ranks.team.gather(len(cells))):
             return
         columns = {name: _column(name, rows, len(cells)) for name, rows in self.agent.prepare(experience).items()}
         self._column_names = list(columns)
         self.agent.before_update(self.steps)
         minibatches = self._draw_sequences(experience.valid) if self._state_size else self._draw_minibatches(len(cells))
-        for rows, weights, *memory in minibatches:
+        for rows, weights, *memory in ranks.team.match_minibatches(minibatches):
             self._learn(cells[rows], weights, *(column[rows] for column in columns.values()), *memory)
             self.updates += 1
         self.agent.after_update(self.rollout.observations)

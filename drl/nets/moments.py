@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from drl.core.packing import Packing
+from drl.runtime import ranks
 
 _MOST_DEVIATIONS = 10.0
 _SMALLEST_SIZE = 1e-18  # its square is about the least that float32 holds
@@ -40,11 +41,13 @@ class RunningMoments(nn.Module):
         return ((values - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def observe(self, batch: Tensor) -> None:
+        """Under torchrun it takes in the batches of all ranks, so each must call it equally often."""
         batch = self._measurements(batch)
         mean = batch.mean(0)
-        share = len(batch) / self.count.add_(len(batch))
+        count, mean, variance = ranks.team.pool(len(batch), mean, (batch - mean).square().mean(0))
+        share = count / self.count.add_(count)
         between = (1 - share) * (mean - self.mean).square()
-        self.variance.lerp_((batch - mean).square().mean(0) + between, share)
+        self.variance.lerp_(variance + between, share)
         self.mean.lerp_(mean, share)
 
     def root_mean_square(self) -> Tensor:

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 
 from drl.core.errors import UserError
 from drl.core.spelling import assignment
+from drl.runtime import ranks
 
 # On a CPU, a batch of a few dozen images cannot keep more than this busy.
 _MOST_TORCH_THREADS = 8
@@ -31,7 +32,15 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def has_device(name: str) -> bool:
-    return torch.cuda.is_available() if name == "cuda" else name != "mps" or torch.backends.mps.is_available()
+    kind, _, number = name.partition(":")
+    if kind == "cuda":
+        return torch.cuda.is_available() and (not number or int(number) < torch.cuda.device_count())
+    return kind != "mps" or torch.backends.mps.is_available()
+
+
+def as_current(device: torch.device) -> AbstractContextManager[object]:
+    """Streams, graphs, generators and NCCL all work on the current GPU, which is the first unless it is changed."""
+    return torch.cuda.device(device) if device.type == "cuda" and device.index is not None else nullcontext()
 
 
 def usable_cores() -> int:
@@ -49,10 +58,12 @@ def torch_threads(cores: int, device: torch.device, network: torch.nn.Module) ->
 
 
 def free_host_bytes() -> int:
-    """Available memory, or less under a container's or a cluster job's limit."""
+    """Available memory, or less under a container's or a cluster job's limit. The ranks on a machine share it."""
     limits = [(group / "memory.max").read_text().strip() for group in _control_groups("memory.max")]
     used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(int(limit) - used for limit in limits if limit != "max")])
+    sharing = ranks.launch().local_size
+    spare = [int(limit) // sharing - used for limit in limits if limit != "max"]
+    return min([psutil.virtual_memory().available // sharing, *spare])
 
 
 def free_bytes(device: torch.device) -> int:

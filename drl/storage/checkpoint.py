@@ -46,7 +46,7 @@ class Checkpoints:
             blocks[name] = node
             return {"$block": name, "revision": node.revision}
 
-        listing = _replace(state, list_block)
+        listing = replace_nodes(state, list_block)
         changed = [name for name in blocks if name not in self._saved_blocks]
         with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(lambda name: _write_block(self.folder / name, blocks[name]), changed))
@@ -75,16 +75,17 @@ class Checkpoints:
             self._saved_blocks.add(name)
             return Block(node["revision"], partial(_read_block, self.folder / name))
 
-        return _replace(read_tree(self.file, "state"), open_block)
+        return replace_nodes(read_tree(self.file, "state"), open_block)
 
 
-def _replace(node: Any, replacement: Callable[[Any, str], Any], place: str = "") -> Any:
+def replace_nodes(node: Any, replacement: Callable[[Any, str], Any], place: str = "") -> Any:
     """A copy of the tree, in which nodes give way to their replacements where those are not None."""
     if (replaced := replacement(node, place)) is not None:
         return replaced
     if not isinstance(node, dict):
         return node
-    return {key: _replace(value, replacement, f"{place}.{key}" if place else key) for key, value in node.items()}
+    prefix = f"{place}." if place else ""
+    return {key: replace_nodes(value, replacement, f"{prefix}{key}") for key, value in node.items()}
 
 
 def _write_block(path: Path, block: Block) -> None:

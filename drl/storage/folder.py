@@ -22,6 +22,7 @@ from drl.core.errors import UserError
 from drl.core.formatting import format_number
 from drl.core.spelling import option, spells_flags
 from drl.envs.names import FUNCTION_PREFIX, MAZE_SUFFIXES, module_of, without_checksum
+from drl.runtime import ranks
 from drl.storage.checkpoint import Checkpoints
 from drl.storage.files import PARTIAL_SUFFIX, write_atomically
 from drl.storage.history import History
@@ -125,14 +126,23 @@ def own_modules(config: Algorithm) -> list[str]:
 def command_for(command: str, path: Path, config: Algorithm, *options: str) -> str:
     """What to type to use a run: a command, quoted for a shell, or a call."""
     modules = own_modules(config)
+    size = config.ranks if command == "resume" else 1
     if not spells_flags():
         names = {"env": config.env, "eval_env": config.eval_env} if command == "resume" else {"env": config.scored_env}
         env = [f"{key}=..." for key, name in names.items() if name.startswith(FUNCTION_PREFIX)]
         imports = [option("imports", modules)] if modules else []
-        return f"drl.{command}({', '.join([repr(str(path)), *env, *imports, *options])})"
+        call = f"drl.{command}({', '.join([repr(str(path)), *env, *imports, *options])})"
+        return f"{call}, in a script that torchrun starts on {size} ranks" if size > 1 else call
     folder = f"./{path}" if str(path).startswith("-") else str(path)
     words = ["drl", command, folder, *(word for module in modules for word in ("--import", module))]
-    return " ".join([shlex.join(words), *options])
+    return " ".join([shlex.join([*(_torchrun(size) if size > 1 else []), *words]), *options])
+
+
+def _torchrun(size: int) -> list[str]:
+    """The words before `drl`. A run on several machines is started as it was before."""
+    launch = ranks.launch()
+    is_spread = launch.local_size < launch.size == size
+    return ["torchrun", *(["..."] if is_spread else ["--nproc-per-node", str(size)]), "-m"]
 
 
 class RunFolder:

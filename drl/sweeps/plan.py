@@ -106,6 +106,8 @@ class Plan:
 
     def _placed(self, request: Request, config: Algorithm) -> Algorithm:
         """`auto` is settled here, or a run would take a GPU that Ray has not given it."""
+        if config.device != config.device_type:
+            raise UserError("Ray gives each run its GPU. Use the device cuda, and choose GPUs by CUDA_VISIBLE_DEVICES.")
         if self.on_cluster and config.device == "cuda":
             return config
         device = devices.choose_device(config.device, request.source.spaces)

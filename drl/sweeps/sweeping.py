@@ -19,7 +19,7 @@ from drl.experiments.request import RecipeName
 from drl.reports import output
 from drl.reports.atari import game_set
 from drl.reports.reporting import Report, report
-from drl.runtime import machine
+from drl.runtime import machine, ranks
 from drl.storage.folder import Run, user_path
 from drl.sweeps.plan import Plan, refuse_idle_settings
 from drl.sweeps.variations import Point, Variations, edge_points, grid_points, read_space, refuse_own_options
@@ -69,6 +69,8 @@ def sweep(
     """
     if "callback" in settings:
         raise UserError("A sweep's runs train in other processes, so it takes no callback. Read each run.history.")
+    if ranks.launch().size > 1:
+        raise UserError("A sweep starts its own processes. Run it without torchrun.")
     require_extra("sweep", "ray", "optuna")
     from drl.sweeps.cluster import require_reachable
     from drl.sweeps.pool import Pool

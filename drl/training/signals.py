@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any
 
-from drl.runtime.stop_signals import STOP_SIGNALS, exit_on_signal
+from drl.runtime.stop_signals import STOP_SIGNALS, exit_on_signal, handling
 
 # A double tap, or a wrapper that signals both a process and its group, is not a change of mind.
 _REPEAT_SECONDS = 2.0
@@ -84,6 +84,18 @@ def deferred_signals(in_environment: Callable[[], bool], rescue: Callable[[], No
     if number in (signal.SIGINT, signal.SIGTERM):
         signal.raise_signal(number)
     raise SystemExit(128 + number)  # even if the usual handler let it pass, the run is not finished
+
+
+@contextmanager
+def noted_signals() -> Iterator[StopRequest]:
+    """Only notes a signal, for a process that leaves stopping and saving to another. A later Ctrl-C does not wait."""
+    request, numbers = StopRequest(lambda: False), list(filter(_means_stop, STOP_SIGNALS))
+    _displaced.update({number: signal.getsignal(number) for number in numbers})  # for a child that is forked
+    try:
+        with handling(numbers, request.note):
+            yield request
+    finally:
+        _displaced.clear()
 
 
 def _means_stop(number: int) -> bool:

@@ -1,11 +1,14 @@
 """Getting a run under way: check all that could refuse it, restore its state, and only then touch its folder."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import TypeAlias
 
 import torch
 
-from drl.algorithms import Algorithm, Resources
+from drl.algorithms import Algorithm, Resources, Trainer
+from drl.algorithms.devices import choose_device
 from drl.algorithms.fitting import Fit
 from drl.algorithms.registry import validate_saved
 from drl.algorithms.starting_point import StartingPoint
@@ -40,6 +43,21 @@ from drl.training.saving import Saver
 from drl.training.scoring import Scorer
 from drl.training.trainer import Training
 
+TrainerBuilder: TypeAlias = Callable[[Algorithm, Resources], Trainer]
+
+
+def build_alone(config: Algorithm, resources: Resources) -> Trainer:
+    return config.with_lanes(resources.source.lanes).build_trainer(resources)
+
+
+def enter_run(stack: ExitStack, config: Algorithm, spaces: Spaces) -> None:
+    """Whatever state the caller is in, a run is built and trained in this one."""
+    stack.enter_context(forgiving_output())
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.enable_grad())
+    stack.enter_context(machine.as_current(choose_device(config.device, spaces)))
+    stack.enter_context(seeded_globals(generator(config.seed, Stream.INITIALISATION, 2)))
+
 
 def start_or_continue(
     config: Algorithm,
@@ -53,6 +71,7 @@ def start_or_continue(
     *,
     callbacks: Callbacks | None = None,
     past_stop: bool = False,
+    build: TrainerBuilder = build_alone,
 ) -> Run:
     """`origin` is recorded in the folder, and `experiment` has the `eval_env`.
 
@@ -66,10 +85,7 @@ def start_or_continue(
     cores = min(config.machine.threads or machine.usable_cores(), machine.usable_cores())
     checkpoints = Checkpoints(folder.state, cores)
     with ExitStack() as stack:
-        stack.enter_context(forgiving_output())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(seeded_globals(generator(config.seed, Stream.INITIALISATION, 2)))
+        enter_run(stack, config, source.spaces)
         display = stack.enter_context(closing(ProgressDisplay(quiet, bar=not config.log.updates)))
         saved = None
         if continuing := folder.saved_config() is not None:
@@ -104,8 +120,7 @@ def start_or_continue(
         followed = _policy_to_follow(config, source, saved)
         start = start_of_run(config, folder, start) if config.init_from and not saved else None
         fit = config.fit(start, source.spaces) if start else None
-        builder = config.starting_with(fit).with_lanes(source.lanes)
-        trainer = builder.build_trainer(Resources(source, cores, followed.act if followed else None))
+        trainer = build(config.starting_with(fit), Resources(source, cores, followed.act if followed else None))
         loop = stack.enter_context(closing(trainer.loop))
         stack.enter_context(seeded_globals(generator(config.seed, Stream.GLOBALS, record.steps), trainer.device))
         folder.require_disk(trainer.checkpoint_bytes)
