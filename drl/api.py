@@ -45,6 +45,7 @@ def train(
     """Trains a recipe, or continues the run that this same call began.
 
     `recipe` is a name, a TOML file, or an algorithm of your own: its class, or "module:Name".
+    `env` is an id, or a function that makes an environment. It may also be or make a Gymnasium vector environment.
 
     Keywords are top-level settings (`steps`, `seed`, `gamma`, `num_envs`, `network`, `device`, `out`) or whole
     sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.

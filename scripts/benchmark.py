@@ -18,7 +18,21 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import classic, continuous, dqn, interfaces, parts, quick, ranks, recurrent, results, rollouts, scores
+from benchmarks import (
+    classic,
+    continuous,
+    dqn,
+    interfaces,
+    inventory,
+    parts,
+    quick,
+    ranks,
+    recurrent,
+    results,
+    rollouts,
+    scores,
+    vector_envs,
+)
 from benchmarks.processes import command_seconds, in_new_process
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -47,6 +61,7 @@ def rows(device: str) -> dict[str, Callable[[], str]]:
         **speeds,
         **ranks.ROWS,
         **parts.ROWS,
+        **apart(inventory.ROWS | vector_envs.ROWS),
         "ppo-recurrent": recurrent.compare,
         **apart(classic.ROWS | interfaces.ROWS | results.ROWS | scores.ROWS | continuous.SCORE_ROWS | recurrent.ROWS),
     }

@@ -54,9 +54,7 @@ class Request:
             name = changes[0]["algorithm"] if is_algorithm else recipe
             raise UserError(f"The recipe {name} names no environment. Add one, such as {option('env', 'CartPole-v1')}.")
         if "ranks" in (typed if "format" in written else early):
-            raise UserError(
-                "ranks is set by starting that many processes: torchrun --nproc-per-node N -m drl train."
-            )
+            raise UserError("ranks is set by starting that many processes: torchrun --nproc-per-node N -m drl train.")
         if "env" not in typed:
             require_permission(env, imports)
         self.source = _find_source(env, early)

@@ -61,7 +61,8 @@ class Plan:
         folder = self.out / _folder_name(point)
         jobs: dict[Path, Job] = {}
         for env in self.envs:
-            for job in self._seeds(self._request(env, point), env if callable(env) else None, folder):
+            function = None if isinstance(env, str | os.PathLike) else env
+            for job in self._seeds(self._request(env, point), function, folder):
                 earlier = jobs.setdefault(job.path, job)
                 if (earlier.config, earlier.env_function) != (job.config, job.env_function):
                     raise UserError(f"Two environments would share the folder {job.path}. Name them apart.")

@@ -75,7 +75,7 @@ class JointActions(DiscreteActions):
     def read_mask(self, mask: Any, final: bool = False) -> Array:
         if mask is None or self._is_joint(len(mask := self.flat_mask(mask))):
             return super().read_mask(mask, final)
-        return self.flags(self.parts.read_mask(mask, final)[None])[0]
+        return np.asarray(self.parts.read_mask(mask, final)[self.parts.starts + self._table].all(1))
 
     def __str__(self) -> str:
         return str(self.parts)
