@@ -162,7 +162,7 @@ def test_a_policy_acts_alike_singly_in_a_batch_and_exported(capsys):
         with pytest.raises(drl.UserError, match=message):
             policy.act(rows[0] | {key: wrong})
 
-    tuned = train(Rig, "pqn", steps=1, out="tuned", init_from=policy, set={"model.layer_norm": False})
+    tuned = train(Rig, "pqn", steps=1, out="tuned", init_from=policy, set={"pqn.normalise_observations": False})
     encoded, network = policy.encode_batch(rows), policy.network
     expected = network.encoder(network.observations(encoded))
     torch.testing.assert_close(drl.load(tuned).network.encoder(encoded), expected, atol=1e-4, rtol=1e-4)
@@ -212,6 +212,17 @@ def test_a_users_encoder_gets_parts_if_there_is_an_image_or_it_asks(network, env
     assert train(other, "ppo", network=network, steps=30, out="default").updates
 
 
+def test_a_q_agent_standardises_its_numbers_and_heeds_the_newest_of_stacked_masks():
+    def stacked():
+        return gym.wrappers.FrameStackObservation(only("degrees", "camera")(), 2)
+
+    policy = drl.load(train(stacked, steps=40, num_envs=2, set={"dqn.warmup_steps": 20}))
+    assert policy.network.observations.mean.tolist() == pytest.approx([1000] * 4, abs=40)
+    row = stacked().reset(seed=0)[0]
+    rows = [row | {"action_mask": np.eye(3, dtype=np.int8)[[action - 1, action]]} for action in range(3)]
+    assert list(map(policy.act, rows)) == policy.act_batch(rows).tolist() == [0, 1, 2]
+
+
 def test_what_was_saved_flattened_stays_flattened():
     env = only("degrees", "camera")
     policy = drl.load(train(env, steps=8, features={"flatten": True}))
@@ -225,4 +236,5 @@ def test_what_was_saved_flattened_stays_flattened():
     assert drl.resume("run", env=env, steps=16, quiet=True).steps == 16
     tuned = train(env, steps=8, out="tuned", init_from=older)
     assert (tuned.config.network, tuned.config.features.flatten) == ("mlp", True)
-    assert train(env, "q-learning", steps=8, out="classic", features={"kind": "raw"}).config.features.flatten
+    classic = drl.train("q-learning", env, steps=8, set={"features.kind": "raw", "eval.episodes": 1}, quiet=True)
+    assert drl.load(classic).spaces.kind == "vector"

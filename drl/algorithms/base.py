@@ -96,6 +96,21 @@ class Algorithm(Config, ABC):
     def build_trainer(self, resources: Resources) -> Trainer:
         """The agent, its memory, its environments and the loop that joins them."""
 
+    @property
+    def convolves(self) -> bool:
+        """Whether `network` names a built-in CNN."""
+        return self.network in ("cnn", "impala")
+
+    @property
+    def builds_with_own_code(self) -> bool:
+        """Whether a user's code makes the network, which may then not build on the meta device."""
+        return bool(part_names(self.model_dump(include={"algorithm", "network"})))
+
+    def torch_threads(self, cores: int, device: torch.device, network: torch.nn.Module, spaces: Spaces) -> int:
+        """How many of the `cores` the network gains from. A user's network for images is taken for a CNN."""
+        is_cnn = self.convolves or (bool(spaces.images) and self.builds_with_own_code)
+        return machine.torch_threads(cores, device, network, is_cnn)
+
     def read_spaces(self, spaces: Spaces) -> Spaces:
         """An environment's spaces, as the section `features` says to read them."""
         if self.one_value_per_action and isinstance(spaces.actions, MultiActions):
@@ -118,10 +133,9 @@ class Algorithm(Config, ABC):
 
     def fit(self, start: StartingPoint, spaces: Spaces) -> Fit:
         """What this algorithm's network can take from a saved policy. If that is nothing, it raises `UserError`."""
-        has_own_code = part_names(self.model_dump(include={"algorithm", "network"}))
 
         def outline(spaces: Spaces) -> PolicyNetwork:
-            with nullcontext() if has_own_code else torch.device("meta"):  # a user's may not build without memory
+            with nullcontext() if self.builds_with_own_code else torch.device("meta"):
                 return self.blank_network(spaces)
 
         return fit_weights(start, self.model_dump(), spaces, outline)

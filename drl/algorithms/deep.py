@@ -60,10 +60,6 @@ class DeepAlgorithm(Algorithm):
         return ":" in self.network
 
     @property
-    def convolves(self) -> bool:
-        return self.network in ("cnn", "impala")
-
-    @property
     def shares_frames(self) -> bool:
         return self.envs.share_frames
 
@@ -118,7 +114,7 @@ class DeepAlgorithm(Algorithm):
 
     def network_on(self, spaces: Spaces, device: torch.device) -> nets.PolicyNetwork:
         """The initial network, on the device and at the precision that it will train with."""
-        if not part_names(self.model_dump(include={"algorithm", "network"})):  # a user's may not build without memory
+        if not self.builds_with_own_code:
             with torch.device("meta"):  # to learn its size without allocating it
                 needed = training_bytes(self.initial_network(spaces))
             machine.require_memory("network", needed, machine.free_host_bytes(), "model.hidden")

@@ -31,6 +31,7 @@ class DQNSettings(ReplayUpdateSettings, sections.EpsilonGreedy):
     target_mix: Annotated[Probability, Field(gt=0)] = 1.0
     double: bool = False
     normalise_rewards: bool = False
+    normalise_observations: bool = False
     explore_hold_steps: Annotated[Positive, Field(le=1000)] = 1
     act_with_target: bool = False
     advantage_weight: Annotated[Probability, Field(lt=1)] = 0.0
@@ -84,6 +85,7 @@ class DQNAlgorithm(ReplayAlgorithm):
             encoder,
             spaces.num_actions,
             returns=self._build_head(encoder, hidden[-1:] if takes_a_layer else []),
+            observations=self.build_normaliser(spaces) if dqn.normalise_observations else None,
             dueling=self.model.dueling,
             bias=needs_bias(encoder),
             head_scale=self.q_head_scale,
@@ -178,6 +180,8 @@ class DQNAlgorithm(ReplayAlgorithm):
         inherited = super().inherited_settings(start, source, recipe, given)
         if "network" in inherited:
             inherited |= {"dqn.egocentric": False} | start.settings_under("dqn.egocentric")
+        if "features.kind" in inherited and "observations.mean" not in start.weights:
+            inherited["dqn.normalise_observations"] = False  # the first layer must see its inputs as it did
         # A recipe that names a head or noisy layers, as c51 and rainbow do, was chosen for them.
         if not recipe.get("dqn.noisy"):
             inherited |= start.settings_under("dqn.noisy")
@@ -204,6 +208,7 @@ class DQNAlgorithm(ReplayAlgorithm):
         yield dqn.head not in ("histogram", "categorical"), "dqn.atoms", head
         yield dqn.head != "categorical", "dqn.value_range", head
         yield dqn.head not in ("quantile", "implicit"), "dqn.quantiles dqn.kappa", head
+        yield not self.sees_measurements(spaces), "dqn.normalise_observations", "unless the input is a vector of floats"
         yield not dqn.noisy, "dqn.noisy_std", "without dqn.noisy"
         yield not dqn.munchausen, "dqn.munchausen_weight dqn.munchausen_temperature", "without dqn.munchausen"
         yield self.network != "cnn", "dqn.egocentric", network

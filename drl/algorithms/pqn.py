@@ -6,7 +6,7 @@ import torch
 
 from drl import nets
 from drl.agents import PQN
-from drl.algorithms.base import require_discrete_actions
+from drl.algorithms.base import IdleRules, require_discrete_actions
 from drl.algorithms.encoders import needs_bias
 from drl.algorithms.losses import value_loss
 from drl.algorithms.rollout import RolloutAlgorithm
@@ -18,6 +18,7 @@ from drl.envs import EnvSource, Spaces
 
 class PQNSettings(sections.EpsilonGreedy):
     loss: Annotated[str, sections.built_in_or_own("huber", "squared")] = "squared"
+    normalise_observations: bool = False
 
 
 class PQNAlgorithm(RolloutAlgorithm):
@@ -33,6 +34,7 @@ class PQNAlgorithm(RolloutAlgorithm):
             encoder := self.build_encoder(spaces),
             spaces.num_actions,
             recurrent=self.build_recurrent(encoder),
+            observations=self.build_normaliser(spaces) if self.pqn.normalise_observations else None,
             dueling=self.model.dueling,
             bias=needs_bias(encoder),
             head_scale=self.q_head_scale,
@@ -50,7 +52,14 @@ class PQNAlgorithm(RolloutAlgorithm):
     @classmethod
     def inherited_settings(cls, start: StartingPoint, source: EnvSource, recipe: Settings, given: Settings) -> Settings:
         head = {"model.dueling": False} | start.settings_under("model.dueling") if start.q_head == "scalar" else {}
-        return super().inherited_settings(start, source, recipe, given) | head
+        inherited = super().inherited_settings(start, source, recipe, given) | head
+        if "features.kind" in inherited and "observations.mean" not in start.weights:
+            inherited["pqn.normalise_observations"] = False  # the first layer must see its inputs as it did
+        return inherited
+
+    def idle_rules(self, spaces: Spaces) -> IdleRules:
+        yield from super().idle_rules(spaces)
+        yield not self.sees_measurements(spaces), "pqn.normalise_observations", "unless the input is a vector of floats"
 
     @classmethod
     def resolve(cls, settings: Settings, source: EnvSource, given: Settings) -> Settings:

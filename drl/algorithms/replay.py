@@ -67,7 +67,7 @@ class ReplayAlgorithm(DeepAlgorithm):
         notes = note_on_placement(self.machine.replay, replay, device)
         if (warmup := self.update_settings.warmup_steps) >= self.steps:
             notes += (f"Learning starts after {self.section}.warmup_steps, {warmup:,}, so this run has none.",)
-        threads = machine.torch_threads(resources.cores, device, network)
+        threads = self.torch_threads(resources.cores, device, network, resources.source.spaces)
         disk_bytes = self.checkpoint_bytes(network, min(self.steps, replay.capacity) * replay.row_bytes)
         return Trainer(loop, lambda: network, device, threads, disk_bytes, notes)
 

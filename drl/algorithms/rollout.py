@@ -60,7 +60,7 @@ class RolloutAlgorithm(DeepAlgorithm):
         agent = self.build_agent(source.spaces, device := devices.choose_device(self.device, source.spaces))
         disk_bytes = self.checkpoint_bytes(agent.network, self.require_memory(source.spaces, agent))
         loop = self.build_loop(agent, self.build_groups(source, resources.cores), self.obeys_capture)
-        threads = machine.torch_threads(resources.cores, device, agent.network)
+        threads = self.torch_threads(resources.cores, device, agent.network, source.spaces)
         return Trainer(loop, lambda: agent.actor, device, threads, disk_bytes, self.notes())
 
     def notes(self) -> tuple[str, ...]:

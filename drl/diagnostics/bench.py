@@ -71,7 +71,7 @@ class Bench:
         """Built and set up as a real run's is."""
         source = self.short_source if short else self.source
         with closing(config.build_loop(Resources(source, self.cores), self.device)) as loop:
-            threads = machine.torch_threads(self.cores, self.device, loop.agent.network)
+            threads = config.torch_threads(self.cores, self.device, loop.agent.network, source.spaces)
             with machine.torch_settings(threads, tf32=config.machine.precision != "float32"):
                 yield loop
 

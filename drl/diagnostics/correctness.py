@@ -110,7 +110,7 @@ def _weight_change(bench: Bench, config: DQNAlgorithm, device: torch.device, cor
     unfilled = Replay(size + 2, [1], np.uint8, spaces.num_actions)  # the agent reads only actions from it
     keywords = agent.draw_for_update(unfilled, np.arange(size), rng)
     drawn = {name: torch.from_numpy(array).to(device) for name, array in keywords.items()}
-    before, threads = flat_weights(agent.network), machine.torch_threads(cores, device, agent.network)
+    before, threads = flat_weights(agent.network), config.torch_threads(cores, device, agent.network, spaces)
     with machine.torch_settings(threads, tf32=config.machine.precision != "float32"):
         for _ in range(_MOST_IDLE_UPDATES):
             agent.update(batch, **drawn)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 import gymnasium as gym
@@ -22,6 +23,17 @@ MAX_STATES = 10_000_000
 
 def has_mask_key(observation: gym.Space[Any]) -> bool:
     return isinstance(observation, spaces.Dict) and MASK_KEY in observation.spaces
+
+
+def has_stacked_masks(observation: gym.Space[Any], action: gym.Space[Any]) -> bool:
+    """Whether the mask key holds a row for each of the last few steps, as FrameStackObservation leaves it."""
+    shape = observation[MASK_KEY].shape if isinstance(observation, spaces.Dict) and has_mask_key(observation) else None
+    return isinstance(action, spaces.Discrete) and shape is not None and shape[1:] == (action.n,)
+
+
+def newest_mask(masks: Any, is_stacked: bool) -> Any:
+    """From the mask key of one observation or of a batch."""
+    return (masks if hasattr(masks, "shape") else np.asarray(masks))[..., -1, :] if is_stacked else masks
 
 
 class Spaces:
@@ -61,6 +73,7 @@ class Spaces:
         self.observation, self.actions = observation, read_actions(action)
         self.num_actions, self.read_mask = self.actions.count, self.actions.read_mask
         self.observes_mask = has_mask_key(observation) and self.actions.takes_masks
+        self.newest_mask = partial(newest_mask, is_stacked=has_stacked_masks(observation, action))
         action = self.actions.space
         self._description: dict[str, Any] = {"observation": describe(observation), "action": describe(action)}
         if isinstance(self.actions, JointActions):

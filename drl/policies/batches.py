@@ -92,7 +92,9 @@ def read_masks(described: Spaces, masks: Any, parts: dict[str, Array]) -> Array 
     if not count or (masks is None and not described.observes_mask):
         return None
     if masks is None:
-        observed = np.concatenate([parts[name].reshape(count, -1) for name in mask_parts(described)], 1)
+        observed = np.concatenate(
+            [described.newest_mask(parts[name]).reshape(count, -1) for name in mask_parts(described)], 1
+        )
         return actions.read_masks(observed, final=True)
     is_listed = isinstance(masks, list | tuple)
     given = [as_array(m) if isinstance(m, Tensor) else m for m in masks] if is_listed else as_array(masks)

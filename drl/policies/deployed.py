@@ -34,20 +34,18 @@ class Deployed(nn.Module):
         """What both `mask` and the observation's own mask allow."""
         actions, named = self._spaces.actions, dict(zip(self.parts, parts, strict=True))
         legal = actions.flags(mask.long(), torch.tensor)
-        if observed := [named[name].reshape(parts[0].shape[0], -1).long() for name in mask_parts(self._spaces)]:
-            return legal & actions.flags(torch.cat(observed, 1), torch.tensor)
+        if observed := [self._spaces.newest_mask(named[name]) for name in mask_parts(self._spaces)]:
+            rows = [each.reshape(each.shape[0], -1).long() for each in observed]
+            return legal & actions.flags(torch.cat(rows, 1), torch.tensor)
         return legal
 
     def _encode(self, batches: list[Tensor]) -> Tensor:
         """`Spaces.join`, but in floats: packed rows and our convolutions view bytes as words, which ONNX cannot say."""
         spaces = self._spaces
-        arranged = [
-            part.arrange(
-                batch.reshape(-1, *part.read_shape).to(torch.float32 if isinstance(part, Numbers) else torch.int64),
-                torch.tensor,
-            )
-            for part, batch in zip(spaces.parts, batches, strict=True)
-        ]
+        arranged = []
+        for part, batch in zip(spaces.parts, batches, strict=True):
+            numbers = batch.float() if isinstance(part, Numbers) else batch.long()
+            arranged.append(part.arrange(numbers.reshape(-1, *part.read_shape), torch.tensor))
         if spaces.kind == "discrete":
             return arranged[0]
         if spaces.kind == "image":

@@ -129,7 +129,8 @@ class Evaluator:
             epsilon = 1.0 if policy.is_random else epsilon
             # A policy that samples, or that remembers, may end the wait at any step.
             skip_waits = source.waits_for_player and not sample and not policy.network.state_size
-            device, threads = policy.device, machine.torch_threads(self._cores, policy.device, policy.network)
+            device = policy.device
+            threads = policy.config.torch_threads(self._cores, device, policy.network, policy.spaces)
             count, needs_envs = min(episodes, self._parallel), watch is not None
         else:  # a function may remember its episode, so it plays one at a time
             device, threads = torch.device("cpu"), torch.get_num_threads()

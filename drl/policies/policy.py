@@ -209,7 +209,7 @@ class Policy:
 
     def _masks_for_one(self, observation: Any, mask: Any) -> Array | None:
         if mask is None and self.spaces.observes_mask:
-            return self.spaces.read_mask(observation[MASK_KEY], final=True)[None]
+            return self.spaces.read_mask(self.spaces.newest_mask(observation[MASK_KEY]), final=True)[None]
         return None if mask is None else self.spaces.read_mask(mask)[None]
 
     def _batch_of_one(self, observation: Any) -> Array:

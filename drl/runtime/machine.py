@@ -50,9 +50,8 @@ def usable_cores() -> int:
     return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas if quota != "max")])
 
 
-def torch_threads(cores: int, device: torch.device, network: torch.nn.Module) -> int:
+def torch_threads(cores: int, device: torch.device, network: torch.nn.Module, convolves: bool) -> int:
     """Small networks are slower on several threads, and on a GPU the emulators need the cores."""
-    convolves = any(isinstance(layer, torch.nn.Conv2d) for layer in network.modules())
     large = convolves or sum(parameter.numel() for parameter in network.parameters()) > 200_000
     return min(cores, torch.get_num_threads(), _MOST_TORCH_THREADS) if large and device.type == "cpu" else 1
 

@@ -8,7 +8,7 @@ import numpy as np
 from drl.core.errors import UserError
 from drl.core.records import Array
 from drl.envs.batches.batch import Batch
-from drl.envs.spaces import MASK_KEY, Spaces, has_mask_key
+from drl.envs.spaces import MASK_KEY, Spaces, has_mask_key, has_stacked_masks, newest_mask
 
 _METHOD = "action_masks"
 
@@ -46,6 +46,7 @@ class MaskReader:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._observed = has_mask_key(batch.vector.single_observation_space)
+        self._is_stacked = has_stacked_masks(batch.vector.single_observation_space, batch.vector.single_action_space)
         self._method: Callable[[Array], Any] | None = None
         if batch.has_wrapper_attr(_METHOD):
             self._method = lambda _: _result(batch.get_wrapper_attr(_METHOD))
@@ -76,7 +77,7 @@ class MaskReader:
 
     def _otherwise(self, observations: Any, finished: Array) -> Any:
         if self._observed:
-            return self._by_member(observations[MASK_KEY])
+            return self._by_member(newest_mask(observations[MASK_KEY], self._is_stacked))
         return None if self._method is None else self._by_member(self._method(finished))
 
     def _by_member(self, masks: Any) -> Any:

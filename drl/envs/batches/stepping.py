@@ -154,7 +154,8 @@ class BatchVector(VectorEnv):
             observation[:], given = self.spaces.encode(final), info.get(MASK_KEY)
             if self.spaces.actions.takes_masks:
                 mask[:] = self.spaces.read_mask(
-                    final[MASK_KEY] if given is None and self.spaces.observes_mask else given, True
+                    self.spaces.newest_mask(final[MASK_KEY]) if given is None and self.spaces.observes_mask else given,
+                    True,
                 )
         elif not terminated:
             raise UserError(

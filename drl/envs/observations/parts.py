@@ -76,7 +76,7 @@ class Numbers(Part):
     def __init__(self, space: spaces.Box, path: Path) -> None:
         super().__init__(space, path)
         self.read_shape = self.shape = space.shape
-        self.is_measurement = path != (MASK_KEY,)
+        self.is_measurement = path[:1] != (MASK_KEY,)
         self._read_as = np.uint8 if _holds_bytes(space) else np.float32
         self.highest = space.high.max().item()
         self.scale = 1.0
@@ -209,7 +209,7 @@ def has_channels_last(shape: Shape) -> bool:
 
 
 def is_image(space: gym.Space[Any], path: Path) -> bool:
-    if not isinstance(space, spaces.Box) or path == (MASK_KEY,):
+    if not isinstance(space, spaces.Box) or path[:1] == (MASK_KEY,):
         return False
     return len(space.shape) in (3, 4) or (len(space.shape) == 2 and _holds_bytes(space))
 

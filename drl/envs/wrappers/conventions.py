@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from drl.core.errors import NumericalError, UserError
-from drl.envs.spaces import MASK_KEY, has_mask_key
+from drl.envs.spaces import MASK_KEY, has_mask_key, has_stacked_masks, newest_mask
 from drl.envs.wrappers.layers import Env, Unlisted, is_users, layers
 
 _FLAGS = (bool, np.bool_)
@@ -26,12 +26,12 @@ def conventional(env: Env) -> Env:
     if isinstance(env.action_space, gym.spaces.Box):
         return env
     if has_mask_key(env.observation_space):
-        return _MaskInInfo(env, _observed_mask)
+        return _with_observed_mask(env)
     for layer in layers(env):  # as when FlattenObservation hides the key
         if isinstance(layer, gym.Wrapper) and has_mask_key(layer.env.observation_space):
             # A user's wrapper may rely on what it wraps.
             if layer.env.action_space == env.action_space and not is_users(layer):
-                layer.env = _MaskInInfo(layer.env, _observed_mask)
+                layer.env = _with_observed_mask(layer.env)
             break
     owner: Any = next((layer for layer in layers(env) if hasattr(layer, "action_masks")), None)
     if owner is not None:
@@ -39,8 +39,14 @@ def conventional(env: Env) -> Env:
     return env
 
 
-def _observed_mask(observation: Any) -> Any:
-    return observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
+def _with_observed_mask(env: Env) -> Env:
+    is_stacked = has_stacked_masks(env.observation_space, env.action_space)
+
+    def observed_mask(observation: Any) -> Any:
+        mask = observation.get(MASK_KEY) if isinstance(observation, Mapping) else None
+        return None if mask is None else newest_mask(mask, is_stacked)
+
+    return _MaskInInfo(env, observed_mask)
 
 
 def read_step(
