@@ -213,7 +213,7 @@ def test_an_object_trains_itself_and_stays_open():
     run = drl.train("ppo", vector, steps=5000, out="run", quiet=True)
     config = drl.load(run).config
     assert (config.num_envs, config.max_episode_steps) == (256, 500)
-    assert config.rollout.steps < 64
+    assert (config.rollout.steps, config.rollout.epochs) == (16, 2)
     assert vector.episode_count == len(run.history["episode/return"][0]) > 0
     assert not vector.closed
 

@@ -21,7 +21,7 @@ from drl.memory import Rollout
 from drl.nets.sizes import activation_bytes
 from drl.runtime import machine
 
-_FEWEST_STEPS = 16
+_FEWEST_STEPS, _FEWEST_EPOCHS = 16, 2  # for a large vector environment
 
 _UNROLLED_BYTES = 120  # about what a step's gates and their gradients take, for each number of a recurrent state
 
@@ -122,10 +122,15 @@ class RolloutAlgorithm(DeepAlgorithm):
 
     @classmethod
     def settings_for_batch(cls, recipe: Settings, size: int) -> Settings:
-        """A large batch takes shorter rollouts, or the budget would hold only a few of them."""
-        steps, usual = (read_count(key, recipe.get(key, 1)) for key in ("rollout.steps", "num_envs"))
-        shorter = max(math.ceil(steps * usual / size), min(steps, _FEWEST_STEPS))
-        return super().settings_for_batch(recipe, size) | {"rollout.steps": shorter}
+        """A large batch gets as many rollouts as the recipe has, and about as much learning from each."""
+        keys = "rollout.steps", "num_envs", "rollout.epochs", "steps"
+        length, members, epochs, budget = (read_count(key, recipe.get(key, 1)) for key in keys)
+        remembers = recipe.get("model.recurrent", "none") != "none"  # a memory spans no more than a rollout teaches it
+        steps = max(math.ceil(length * members / size), length if remembers else min(length, _FEWEST_STEPS))
+        growth = max(1, steps * size // (length * members))
+        epochs = max(math.ceil(epochs / growth), min(epochs, _FEWEST_EPOCHS))
+        changes = {"rollout.steps": steps, "rollout.epochs": epochs, "steps": budget * growth}
+        return super().settings_for_batch(recipe, size) | changes
 
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)

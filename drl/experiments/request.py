@@ -179,9 +179,10 @@ class Request:
             sized_for = "cuda" if on_cuda else "cpu"
         chosen = _flattened(files if continued else own, sized_for, self._changes)
 
-        recipes = dotted(_flattened(built_in, sized_for, ()))
         batch_size = 0 if continued else source.batch_size * ranks.launch().size
-        sizes = algorithm_of(plain).settings_for_batch(recipes, batch_size) if batch_size else {}
+        memory = [{"model": {"recurrent": plain["model"]["recurrent"]}}] if asks_for_memory(plain) else []
+        usual = dotted(_flattened(built_in, sized_for, memory))
+        sizes = algorithm_of(plain).settings_for_batch(usual, batch_size) if batch_size else {}
 
         def with_defaults_changed(changes: Settings) -> Algorithm:
             settings = _flattened([*built_in, *from_assignments(sizes | changes), *own], sized_for, self._changes)
@@ -189,6 +190,7 @@ class Request:
 
         if continued or not self.start:
             return with_defaults_changed({})
+        recipes = dotted(_flattened(built_in, sized_for, ()))
         inherited = algorithm_of(plain).inherited_settings(self.start, source, recipes, dotted(chosen))
         config = with_defaults_changed(inherited)
         if (fit := config.fit(self.start, config.read_spaces(source.spaces))).keeps_policy:

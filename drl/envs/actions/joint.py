@@ -64,7 +64,8 @@ class JointActions(DiscreteActions):
     def flags(self, given: Rows, constant: Callable[[Array], Any] = np.asarray) -> Rows:
         if self._is_joint(given.shape[1]):
             return given != 0
-        return self.parts.flags(given, constant)[:, constant(self.parts.starts + self._table)].all(2)
+        by_part: Any = self.parts.flags(given, constant)
+        return by_part[:, constant(self.parts.starts + self._table)].all(2)
 
     def _vetted(self, given: Array) -> tuple[Array, Array] | None:
         if self._is_joint(given.shape[1]):
