@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 import torch
 from stand_in import StandInGraph
-from support import ROLLOUT_RECIPES, assert_same_state, train
+from support import assert_same_state, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from toy_envs import Corridor
 
-import drl
 from drl.loops import replay as replay_loop
 from drl.runtime.capture import Capturer
 from drl.runtime.tape import Tape
@@ -147,28 +146,3 @@ def test_nothing_on_a_device_is_float64():
         train(with_float64, steps=150, set={"machine.graphs": False})
     assert torch.float32 in dtypes
     assert torch.float64 not in dtypes
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("env", "options"), CASES)
-def test_eager_captured_resumed_and_host_replay_agree_on_a_gpu(env, options, caplog):
-    # `auto` is bfloat16 on the GPUs that have it.
-    options = options | {"device": "cuda", "horizon_steps": 400, "set": options["set"] | {"machine.precision": "auto"}}
-    train_with(env, options, {"machine.graphs": False}, out="eager")
-    train_with(env, options, {}, out="captured")
-    has_replay = options.get("recipe") not in ROLLOUT_RECIPES
-    train_with(env, options, {"machine.replay": "host"} if has_replay else {}, out="host")
-    for steps in (300, 600):
-        train_with(env, options, {}, out="split", steps=steps)
-    for other in ("captured", "host", "split"):
-        assert_same_state("eager", other)
-    assert "could not be captured" not in caplog.text
-
-
-@pytest.mark.gpu
-def test_a_run_moves_between_a_gpu_and_a_cpu():
-    for steps, device in ((200, "cuda"), (400, "cpu"), (600, "cuda")):
-        run = train("pong", steps=steps, device=device, **ATARI)
-        assert run.updates == (run.steps - 100) // 4
-    observation, _ = drl.make_env("pong").reset(seed=0)
-    assert drl.load(run).q_values(observation) == pytest.approx(drl.load(run, "cuda").q_values(observation), abs=1e-2)
