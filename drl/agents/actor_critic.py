@@ -11,7 +11,7 @@ from drl.agents.agent import with_auxiliary
 from drl.agents.descent import AnyOptimizer, descend
 from drl.agents.rollout_agent import RolloutAgent
 from drl.core.records import Array, Experience
-from drl.core.schedules import Schedule
+from drl.core.schedules import Schedule, constant
 from drl.nets import ActorCriticNetwork
 from drl.nets.moments import reward_scale
 from drl.nets.recurrent import Memory
@@ -31,7 +31,7 @@ class ActorCritic(RolloutAgent):
         trace_decay: λ.
         loss: Of log-probabilities, those at the time of acting, and advantages, each in shape [batch].
         value_weight: Of the value's squared error.
-        entropy_weight: Of the bonus for the policy's entropy, in nats.
+        entropy_weight: Of the bonus for the policy's entropy, in nats. It may be a schedule of the environment steps.
         normalise_advantages: To a mean of 0 and a standard deviation of 1 over each rollout.
         learning_rate: At each environment step. With None, the optimiser keeps its own.
         max_gradient_norm: Larger gradients are scaled down to it.
@@ -48,7 +48,7 @@ class ActorCritic(RolloutAgent):
         trace_decay: float = 0.95,
         loss: PolicyLoss = policy_gradient_loss,
         value_weight: float = 0.5,
-        entropy_weight: float = 0.0,
+        entropy_weight: float | Schedule = 0.0,
         normalise_advantages: bool = False,
         learning_rate: Schedule | None = None,
         max_gradient_norm: float = math.inf,
@@ -56,7 +56,10 @@ class ActorCritic(RolloutAgent):
         metrics = ("value", "value_loss", "entropy", "policy_loss", "kl", "gradient_norm")
         super().__init__(network, optimizer, gamma, trace_decay, learning_rate, metrics)
         self._loss = loss
-        self._term_weights = torch.tensor([value_weight, -entropy_weight, 1.0], dtype=torch.float32, device=self.device)
+        self._entropy_weight = entropy_weight if callable(entropy_weight) else constant(entropy_weight)
+        self._filled_weight = self._entropy_weight(0)
+        weights = [value_weight, -self._filled_weight, 1.0]
+        self._term_weights = torch.tensor(weights, dtype=torch.float32, device=self.device)
         self._normalise_advantages = normalise_advantages
         self._max_gradient_norm = max_gradient_norm
 
@@ -83,6 +86,12 @@ class ActorCritic(RolloutAgent):
             "advantage": advantages,
             "returns": returns,
         }
+
+    def before_update(self, steps: int) -> None:
+        super().before_update(steps)
+        if (weight := self._entropy_weight(steps)) != self._filled_weight:
+            self._filled_weight = weight
+            self._term_weights[1].fill_(-weight)
 
     def update(self, observations: Tensor, weights: Tensor, *, memory: Memory | None = None, **columns: Tensor) -> None:
         objective = partial(self._objective, observations, weights, memory, columns)

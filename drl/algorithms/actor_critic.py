@@ -16,7 +16,7 @@ from drl.algorithms.rollout import RolloutAlgorithm
 from drl.algorithms.starting_point import StartingPoint
 from drl.config import sections
 from drl.config.overrides import Settings, read_count
-from drl.config.types import Level, Positive, Probability, Section
+from drl.config.types import Level, Positive, ScheduleSetting, Section, levels
 from drl.core.seeds import Stream, generator
 from drl.envs import EnvSource, ResumableEnvs, Spaces
 from drl.envs.vector import MAX_ENVS
@@ -31,11 +31,17 @@ class ActorCriticSettings(Section):
     clip: Annotated[Level, Field(gt=0)] = 0.2
     baseline: bool = True
     value_weight: Level = 0.5
-    entropy_weight: Probability = 0.0
+    entropy_weight: ScheduleSetting = 0.0
     initial_std: Annotated[Level, Field(gt=0)] = 1.0
     shared_encoder: bool = False
     normalise_advantages: bool = False
     normalise_observations: bool = False
+
+    @model_validator(mode="after")
+    def _entropy_weight_is_small(self) -> Self:
+        if max(levels("entropy_weight", self.entropy_weight)) > 1:
+            raise ValueError("entropy_weight must stay between 0 and 1")
+        return self
 
 
 class ActorCriticAlgorithm(RolloutAlgorithm):
@@ -82,7 +88,7 @@ class ActorCriticAlgorithm(RolloutAlgorithm):
         return super().agent_arguments(spaces, device) | {
             "loss": losses.get(settings.loss) or own_loss(settings.loss, arguments=3),
             "value_weight": settings.value_weight,
-            "entropy_weight": settings.entropy_weight,
+            "entropy_weight": self.schedule(settings.entropy_weight),
             "normalise_advantages": settings.normalise_advantages,
         }
 

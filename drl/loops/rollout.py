@@ -17,7 +17,7 @@ from drl.memory import Rollout
 from drl.memory.sequences import draw_sequences
 from drl.nets.recurrent import Memory
 from drl.runtime import ranks
-from drl.runtime.capture import Capturer
+from drl.runtime.capture import TAPE_BYTES, Capturer
 
 
 class RolloutLoop:
@@ -50,7 +50,8 @@ class RolloutLoop:
         self.in_environment = False
         self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
         self._rng, self._lanes = rng, groups[0].envs.lanes
-        self.capturer = Capturer(agent.device, graphs)
+        # Sequences are many small calls however large they are, so a larger tape still pays.
+        self.capturer = Capturer(agent.device, graphs, TAPE_BYTES * (3 if agent.network.state_size else 1))
         self._actors = Actors(groups, agent.forward, self.capturer)
         self._state_size = agent.network.state_size
         self._states = np.zeros((rollout.num_envs, self._state_size), np.float32)  # after the latest observations

@@ -16,18 +16,27 @@ class Recurrent(nn.Module):
     """A `"gru"` or an `"lstm"` of `size` units, between an encoder of `inputs` features and a head.
 
     `Memory.through` runs it. Its state is `state_size` numbers, which are zeros at the start of an episode.
+    The inputs' initial weights are PyTorch's times `input_gain`. The gate that keeps the state starts with biases that
+    span `keep_biases`, and a unit with the bias b remembers for about 1 + exp(b) steps.
     """
 
     forgetting_gates: Tensor
 
-    def __init__(self, kind: str, inputs: int, size: int) -> None:
+    def __init__(
+        self, kind: str, inputs: int, size: int, input_gain: float = 1.0, keep_biases: tuple[float, float] = (-2, 4)
+    ) -> None:
         super().__init__()
         self.kind, self.features = _KINDS[kind], size
         self.state_size = size * self.kind.state_parts
         forgetting = torch.cat([torch.full((size,), gate) for gate in self.kind.forgetting_gates])
         self.register_buffer("forgetting_gates", forgetting, persistent=False)
         self.inputs = Dense(inputs, len(forgetting))
-        self.weight = nn.Parameter(torch.empty(size, len(forgetting)).uniform_(-(size**-0.5), size**-0.5))
+        self.weight = nn.Parameter(torch.empty(size, len(forgetting)))
+        if not self.weight.is_meta:  # meta tensors have no data
+            for gate in self.weight.detach().split(size, 1):
+                gate.copy_(nn.init.orthogonal_(torch.empty(size, size)))
+        self.inputs.weight.detach().mul_(input_gain)
+        self.inputs.bias.detach()[size : 2 * size] = torch.linspace(*keep_biases, size)
 
 
 @dataclass
