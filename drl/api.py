@@ -42,19 +42,22 @@ def train(
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Trains a recipe, or continues the run that this same call began.
+    """Trains a recipe, or continues the run that this same call began. Returns a `Run`.
 
-    `recipe` is a name, a TOML file, or an algorithm of your own: its class, or "module:Name".
-    `env` is an id, or a function that makes an environment. It may also be or make a Gymnasium vector environment.
+    In a script that torchrun starts, all ranks make this same call and train one run. Rank 0 runs the callbacks.
 
-    Keywords are top-level settings (`steps`, `seed`, `gamma`, `num_envs`, `network`, `device`, `out`) or whole
-    sections (`dqn={"double": True}`). `set` takes `["dqn.double=true"]` or `{"dqn.double": True}`.
-
-    `init_from` starts a new run from trained weights: a run's folder, a .safetensors file, a `Run` or a `Policy`.
-    `eval_env` is an id or a function for the environment that the run is scored in, if that is not `env`.
-    `callback` is a function of a `drl.Event`, or a list of them. It is called every `log.every_steps`, and at the end.
-
-    In a script that torchrun starts, all ranks make this same call, and train one run. Rank 0 runs the callbacks.
+    Args:
+        recipe: A name such as "ppo", a TOML file, or an algorithm of your own: its class, or "module:Name".
+        env: A Gymnasium id, an Atari game, a maze file, or a function that makes an environment. It may also be a
+            Gymnasium vector environment, or a function that makes one. The default is the recipe's `env`.
+        callback: A function of a `drl.Event`, or a list of them. Called every `log.every_steps`, and at the end.
+        set: Settings by their dotted keys, as `{"dqn.double": True}` or `["dqn.double=true"]`.
+        imports: Names of your modules that a recipe file or `init_from` needs. A file cannot import code by itself.
+        quiet: Hides the progress display.
+        settings: Top-level settings, such as `steps`, `seed`, `gamma`, `num_envs`, `network`, `device` and `out`, or
+            sections as dicts, such as `dqn={"double": True}`. `steps` is the total over all environments.
+            `init_from` starts from trained weights: a run's folder, a .safetensors file, a `Run` or a `Policy`.
+            `eval_env` is an id or a function for the environment to evaluate in, if that is not `env`.
     """
     callbacks = Callbacks(callback)
     request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
@@ -108,9 +111,14 @@ def resume(
     quiet: bool = False,
     **settings: Any,
 ) -> Run:
-    """Continues a run exactly. `steps` is its new total. `env` and `eval_env` are needed if they were functions.
+    """Continues a run exactly from its last checkpoint, even if a callback stopped it. Returns a `Run`.
 
-    A run that a callback has stopped goes on to its budget. `callback` is as in `train`.
+    Args:
+        run: A `Run`, or its folder.
+        env, eval_env: The functions that make the environments. Needed only if the run was given functions.
+        callback, set, imports, quiet: As in `train`.
+        settings: `steps` is the run's new total. `device` and the sections `goal`, `eval`, `checkpoint`, `log` and
+            `machine` may change too.
     """
     callbacks = Callbacks(callback)
     import_requested(imports)
@@ -151,7 +159,13 @@ def _resume(
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, imports: Collection[str] = ()) -> Policy:
-    """A run folder's latest policy, or the one in a .safetensors file. It runs no code but that of `imports`."""
+    """Loads a `Policy`. It runs no code from the file.
+
+    Args:
+        path: A .safetensors file. A `Run` or its folder gives the run's latest policy.
+        device: "cpu", "cuda", a numbered GPU such as "cuda:1", "mps" or "auto".
+        imports: Names of the modules that define the policy's network, loss or algorithm, if those are your own.
+    """
     return Policy.load(path, device, imports)
 
 
@@ -168,18 +182,19 @@ def evaluate(
     imports: Collection[str] = (),
     quiet: bool = True,
 ) -> Evaluation:
-    """Plays whole episodes, and gives their scores in the environment's units.
+    """Plays whole episodes. Returns an `Evaluation`, with scores in the environment's units.
 
     Args:
-        policy: A policy, a run, or the file of one. Or a function from one of the environment's own observations to
-            an action, which plays one episode at a time. A parameter called `mask` gets the legal actions as flags.
-        env: An id or a function. The default is the run's `eval_env`, or else the one that it was trained on.
+        policy: A `Policy`, a `Run`, a run's folder or a .safetensors file. Or a function from one observation to an
+            action, which plays one episode at a time. If the function has a parameter `mask`, it gets the action mask.
+        env: An id, or a function that makes the environment. The default is the run's `eval_env`, or else its `env`.
         env_options: Keywords for the id's environment. They replace the run's, key by key.
-        max_episode_steps: Each episode is cut there.
+        max_episode_steps: Truncates each episode after this many steps.
+        episodes: How many to play.
         seed: One seed gives the same episodes to every policy and function.
-        epsilon: The probability of a random action. The default is that of the policy's own evaluations, or 0.
-        sample: An actor-critic draws its actions. The default is that of its own evaluations.
-        imports: Modules of yours that the policy's file needs.
+        epsilon: The probability of a random action. The default is the run's `eval.epsilon`, or 0 for a function.
+        sample: Whether a policy-gradient or SAC policy samples its actions. The default is the run's `eval.sample`.
+        imports: As in `load`.
         quiet: If false, a long evaluation shows its progress on stderr.
     """
     seed = read_count("seed", seed)

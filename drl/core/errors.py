@@ -2,7 +2,7 @@
 
 
 class UserError(ValueError):
-    """A mistake in what the user typed or supplied. The message names the cause and the fix."""
+    """A `ValueError` for a mistake in what the user typed or supplied. The message names the cause and the fix."""
 
 
 class NumericalError(ArithmeticError):

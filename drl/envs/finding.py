@@ -62,5 +62,14 @@ def find_env(
 
 
 def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: int | None = None, **options: Any) -> Env:
-    """A Gymnasium environment whose observations a policy accepts. Atari comes preprocessed and stacked."""
+    """Makes a Gymnasium environment whose observations a policy accepts. An action mask is in `info["action_mask"]`.
+
+    Atari comes preprocessed: by default an observation is a stack of grey frames, as bytes in shape [4, 84, 84].
+
+    Args:
+        env: A Gymnasium id, "module:Id", an Atari game, a maze file, or a function that makes an environment.
+        max_episode_steps: Truncates each episode after this many steps. The default is the environment's own limit,
+            or else 10,000.
+        options: Keywords for the id's environment, as in the setting `env_options`.
+    """
     return find_env(env, options, max_episode_steps).single()

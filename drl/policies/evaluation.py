@@ -31,22 +31,34 @@ _SLOW_OPENING_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `drl.evaluate` returns. Each episode has its score in `returns`, unclipped, and its steps in `lengths`."""
+    """What `drl.evaluate` and `drl.watch` return.
+
+    Attributes:
+        env: The environment's name.
+        protocol: On Atari, "sticky", "classic" or "custom", and otherwise None. Scores compare only within a protocol.
+        returns: Each episode's score, in the environment's units and never clipped.
+        lengths: Each episode's length in steps.
+        capped: How many episodes were truncated at the step limit.
+        skipped_steps: Those steps in `lengths` in which an Atari game only waited, and was not emulated.
+        variant: An Atari game's `env_options` as text. Scores compare only within a variant.
+    """
 
     env: str
-    protocol: str | None  # Atari scores are comparable only within one
+    protocol: str | None
     returns: list[float]
     lengths: list[int]
-    capped: int  # episodes that were cut at the step limit
-    skipped_steps: int = 0  # of `lengths`: those in which an Atari game only waited, and was not emulated
-    variant: str = ""  # an Atari game's env_options, across which scores are no more comparable than across protocols
+    capped: int
+    skipped_steps: int = 0
+    variant: str = ""
 
     @property
     def mean(self) -> float:
+        """The mean of `returns`."""
         return statistics.fmean(self.returns)
 
     @property
     def std(self) -> float:
+        """The population standard deviation of `returns`."""
         return statistics.pstdev(self.returns)
 
     def to_json(self) -> dict[str, Any]:

@@ -32,7 +32,15 @@ _CHECKED_BATCH = 3
 def export(
     policy: Policy | str | os.PathLike[str], out: str | os.PathLike[str], *, imports: Collection[str] = ()
 ) -> Path:
-    """Writes the best action and its value as a function of a batch of observations."""
+    """Writes a policy as an ONNX graph from a batch of observations to the best actions and their values.
+
+    It needs the `export` extra, and returns the file's path.
+
+    Args:
+        policy: A `Policy`, a `Run`, a run's folder or a .safetensors file.
+        out: The .onnx file to write.
+        imports: As in `load`.
+    """
     require_extra("export", "onnx", "onnxscript")
     path = output_path(out)
     if path.suffix.lower() != ".onnx":

@@ -33,26 +33,28 @@ _MOST_ROWS, _MOST_NUMBERS = 4096, 2**22
 
 @dataclass(eq=False, repr=False)
 class Policy:
-    """A trained agent. Its calls take one observation as the environment gives it, and optionally its action mask.
+    """A trained agent, as `drl.load` returns it. Its calls take observations as the environment gives them.
 
-    A mask that is part of a Dict observation is read from there. A policy whose network gives no action, as a
-    prediction run's does not, acts as the policy that it `followed`, or else at random.
+    An action mask that is part of a Dict observation is read from there. A prediction run's network gives no action,
+    so its policy acts as the policy that the run followed, or else at random.
 
     A recurrent policy remembers what `act` or `act_batch` has seen, until `reset`. `value`, `q_values` and
     `probabilities` take their observation as the next one and leave the memory as it is, so call them before `act`.
 
     Attributes:
-        network: The PyTorch module, in evaluation mode, with its normalisers inside. Its `predict` takes what
-            `encode_batch` gives, and returns named tensors that carry gradients.
-        spaces: The environment's observation and action spaces.
-        config: The settings of the run that trained it.
+        network: The PyTorch module, a `PolicyNetwork` in evaluation mode with its normalisers inside. Its `predict`
+            takes what `encode_batch` gives, and returns named tensors that carry gradients.
+        spaces: The environment's `Spaces`.
+        config: The settings of the run that trained the policy.
+        steps: The environment steps that the policy was trained for.
+        score: The mean return of an evaluation of these very weights, or None.
     """
 
     network: PolicyNetwork
     spaces: Spaces
     config: Algorithm
-    steps: int  # of training behind it
-    score: float | None = None  # of an evaluation of these very weights
+    steps: int
+    score: float | None = None
     followed: "Policy | None" = None
 
     def __post_init__(self) -> None:
@@ -68,10 +70,10 @@ class Policy:
         return "action" not in self.network.output_names and (self.followed is None or self.followed.is_random)
 
     def reset(self, ended: Any = None) -> None:
-        """A recurrent policy forgets its episodes. Any other has nothing to forget.
+        """Clears a recurrent policy's memory. Call it before each episode. Other policies ignore it.
 
         Args:
-            ended: A flag for each row of `act_batch`, in shape [N]. Only the rows with true forget.
+            ended: A flag for each row of `act_batch`, in shape [N]. Only the rows with true are cleared.
         """
         if ended is None or self._states is None:
             self._states = None
@@ -97,24 +99,29 @@ class Policy:
         return self._states.copy()
 
     def act(self, observation: Any, mask: Any = None, *, sample: bool = False) -> Any:
-        """The best legal action, as the environment takes it. With `sample`, an actor-critic draws one instead."""
+        """Returns the best legal action, in the form and units that the environment takes.
+
+        Args:
+            observation: One observation. One that does not fit the space, or holds a NaN, is refused.
+            mask: A flag for each action, true where it is legal.
+            sample: A policy-gradient or SAC policy samples the action instead.
+        """
         encoded, masks = self._batch_of_one(observation), self._masks_for_one(observation, mask)
         chosen = self._choose(encoded, masks, sample, states := self._remembered(1))
         self._states = states
         return self.spaces.actions.for_env(chosen)[0]
 
     def act_batch(self, observations: Any, masks: Any = None, *, sample: bool = False) -> Array:
-        """What `act` gives for each of N observations, in shape [N], or [N, *shape] for a Box or several parts.
+        """Returns what `act` gives for N observations, in shape [N], or [N, *shape] for a Box or several parts.
 
-        A Tuple or Dict action comes as a tuple or dict of batches.
-
-        A recurrent policy takes each row for the next step of an episode of its own.
+        A Tuple or Dict action comes as a tuple or dict of batches. A recurrent policy treats each row as the next step
+        of a separate episode.
 
         Args:
-            observations: An array or tensor whose first axis counts them, or a list. For a Dict or Tuple space, also
+            observations: A list, or an array or tensor whose first axis has length N. For a Dict or Tuple space, also
                 a dict or tuple of batches, as Gymnasium's vector environments give.
-            masks: Flags of the legal actions, in shape [N, actions]; or a list of masks as `act` takes them.
-            sample: An actor-critic draws the actions.
+            masks: Flags of the legal actions, in shape [N, action]; or a list of masks as `act` takes them.
+            sample: A policy-gradient or SAC policy samples the actions instead.
         """
         parts = read_parts(self.spaces, observations)
         legal, actions = read_masks(self.spaces, masks, parts), self.spaces.actions
@@ -132,7 +139,7 @@ class Policy:
         return actions.batch_for_env(chosen)
 
     def encode_batch(self, observations: Any) -> torch.Tensor:
-        """The input of `network` for the observations that `act_batch` takes, in shape [N, *spaces.shape]."""
+        """Returns the input of `network` for the N `observations` of `act_batch`, in shape [N, *spaces.shape]."""
         return torch.from_numpy(self._encode(read_parts(self.spaces, observations).values())).to(self.device)
 
     def _encode(self, parts: Iterable[Array]) -> Array:
@@ -147,19 +154,29 @@ class Policy:
         return epsilon_greedy(actions, legal, 1.0, self._rng)
 
     def value(self, observation: Any, mask: Any = None) -> float:
-        """V, or the best legal action's value. It is in the learner's reward units: on Atari, clipped rewards."""
+        """Returns the expected return from one `observation`: V, or the value of the best action that `mask` allows.
+
+        It is in the environment's units. With `clip_rewards`, as on Atari, it is a sum of clipped rewards.
+        """
         return float(
             self._output("value", observation, mask, "This policy was trained without a baseline, so it has no values.")
         )
 
     def q_values(self, observation: Any, mask: Any = None) -> Array:
-        """A value for each action. Those that `mask` forbids get float32's lowest number."""
+        """Returns a Q agent's values for one `observation`, in shape [action] and in the units of `value`.
+
+        Actions that `mask` forbids get float32's lowest number. An action of several parts has a value for each
+        combination.
+        """
         return self._output(
             "q_values", observation, mask, f"{self.config.algorithm} learns v, not Q. Use policy.value."
         )
 
     def probabilities(self, observation: Any, mask: Any = None) -> Array:
-        """An actor-critic's probability of each discrete action, or of each choice of each part in turn."""
+        """Returns a policy-gradient agent's probabilities for one `observation`, in shape [action].
+
+        Actions that `mask` forbids get 0. An action of several parts has the choices of each part in turn.
+        """
         refusal = "Only policy gradients with discrete actions have probabilities."
         return self._output("probabilities", observation, mask, refusal)
 
@@ -248,7 +265,7 @@ class Policy:
         return cls(network, spaces, config, tree["steps"], tree["score"], followed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the weights and settings as a .safetensors file, which `drl.load` and `init_from` take."""
+        """Writes the weights and settings to `path`, a .safetensors file that `drl.load` and `init_from` take."""
         write_tree(Path(path), "policy", self.to_tree())
 
     @classmethod

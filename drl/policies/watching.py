@@ -23,9 +23,18 @@ def watch(
     overlay: bool = False,
     imports: Collection[str] = (),
 ) -> Evaluation:
-    """Writes an .mp4 or a .gif of the episodes that `evaluate` plays with this seed, and returns their scores.
+    """Records a video of the episodes that `evaluate` plays with the same seed. Returns their `Evaluation`.
 
-    `max_steps` cuts each episode. `overlay` shows action values or probabilities beside the game.
+    It needs the `video` extra, and no display.
+
+    Args:
+        policy: A `Policy`, a `Run`, a run's folder or a .safetensors file.
+        out: The .mp4 or .gif file to write.
+        env: An id, or a function that makes the environment with `render_mode="rgb_array"`. The default is the
+            training environment.
+        episodes, seed, imports: As in `evaluate`.
+        max_steps: Truncates each episode after this many steps.
+        overlay: Shows the score, and bars for action values, probabilities or continuous actions.
     """
     require_extra("video", "imageio_ffmpeg")
     from drl.policies.recording import record_video

@@ -26,12 +26,19 @@ _LONGEST_FILE_STEM = 60
 
 @dataclass(frozen=True)
 class Report:
-    """What `drl.report` returns. The rows are those of scores.csv and atari.csv."""
+    """What `drl.report` returns.
+
+    Attributes:
+        page: The path of index.html.
+        scores: The rows of scores.csv as dicts, one for each agent on each task.
+        atari: The rows of atari.csv as dicts, with human-normalised scores over several games.
+        notes: Sentences about the runs that are unfinished or were left out.
+    """
 
     page: Path
     scores: list[tables.Row]
     atari: list[tables.Row]
-    notes: list[str]  # on runs that are unfinished or were left out
+    notes: list[str]
 
 
 class _Chart(NamedTuple):
@@ -40,7 +47,12 @@ class _Chart(NamedTuple):
 
 
 def report(runs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], out: str | os.PathLike[str]) -> Report:
-    """Compares runs, given as their folders or as folders that hold them. It replaces an earlier report in `out`."""
+    """Compares runs on one HTML page, with charts and CSV files beside it. Returns a `Report`.
+
+    Args:
+        runs: A run's folder, a folder that holds runs, or a list of either.
+        out: The folder to write. An earlier report there is replaced.
+    """
     paths = [user_path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if not paths:
         raise UserError("A report needs at least one run.")

@@ -40,14 +40,16 @@ class FolderInUse(UserError):
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """What `drl.train` returns. It can stand for its folder, as in `drl.load(run)`.
+    """What `drl.train` and `drl.resume` return. It can stand for its folder, as in `drl.load(run)`.
 
     Attributes:
-        config: All of its settings.
-        steps: Of the environments.
+        path: The run's folder.
+        config: All of its settings, as in `run.config.gamma`. `config.model_dump()` gives them as a dict.
+        steps: Environment steps so far, summed over all environments.
         updates: Gradient steps, or a classic agent's updates.
-        seconds: Of training, evaluating and saving, over all its starts.
-        score: The mean of its last evaluation, in `eval_env` if it has one, or None with `eval.episodes = 0`.
+        seconds: Time spent training, evaluating and saving, summed over all of the run's starts.
+        steps_per_second: `steps` divided by `seconds`.
+        score: The mean return of its last evaluation, in `eval_env` if it has one. None with `eval.episodes = 0`.
     """
 
     path: Path
@@ -71,7 +73,7 @@ class Run:
 
     @property
     def history(self) -> History:
-        """Its curves by TensorBoard tag: `steps, values = run.history["episode/return"]`."""
+        """The curves by TensorBoard tag. `run.history["episode/return"]` is (steps, values), each in shape [point]."""
         return History(self.path)
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, tags: str | Sequence[str] = ()) -> "Figure":

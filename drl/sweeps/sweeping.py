@@ -30,13 +30,21 @@ Env: TypeAlias = str | os.PathLike[str] | EnvFunction
 
 @dataclass(frozen=True)
 class Sweep:
-    """What `drl.sweep` returns. It can stand for its folder, as in `drl.report(sweep, out)`."""
+    """What `drl.sweep` returns. It can stand for its folder, as in `drl.report(sweep, out)`.
+
+    Attributes:
+        path: The sweep's folder.
+        runs: A `Run` for each run that finished.
+        failures: The reason for each failed run, by the run's folder.
+        best: A search's best settings by their dotted keys, or None.
+        report: The `Report`, or None if no run finished.
+    """
 
     path: Path
-    runs: list[Run]  # those that finished
-    failures: dict[Path, str]  # the others, with the reason for each
-    best: Point | None  # a search's best settings
-    report: Report | None  # None if no run finished
+    runs: list[Run]
+    failures: dict[Path, str]
+    best: Point | None
+    report: Report | None
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -62,10 +70,25 @@ def sweep(
     quiet: bool = False,
     **settings: Any,
 ) -> Sweep:
-    """Trains seeds 0 to `seeds - 1` on each environment, and continues the sweep if `out` already holds it.
+    """Trains environments × seeds × settings on Ray, and writes a report. Returns a `Sweep`.
 
-    `grid={"dqn.n_step": [1, 3]}` tries every combination. `search={"gamma": "0.9..0.999"}` has Optuna choose
-    `trials` of them. Other keywords, `set` and `imports` are those of `drl.train`.
+    It needs the `sweep` extra. If `out` already holds the sweep, the sweep continues.
+
+    Args:
+        recipe: As in `train`.
+        env: An id, a function, or a list of them. "atari-5" and "atari-57" stand for sets of games.
+        seeds: Trains the seeds from 0 to `seeds - 1`.
+        out: The folder for the runs and the report.
+        address: "auto", or the "HOST:PORT" of a Ray cluster's head. By default Ray starts on this machine.
+        grid: Values to try in every combination, as in `{"dqn.n_step": [1, 3]}`.
+        search: Ranges or lists for Optuna to choose from, as in `{"gamma": "0.9..0.999"}`.
+        trials: How many settings a search tries.
+        trials_at_once: How many of a search's trials run at a time.
+        cores: CPU cores for each run. The default is an even share.
+        gpus: Each run's share of one GPU, from 0.01 to 1. It implies `device="cuda"`.
+        retries: How often a run restarts from its checkpoint, after a crash or the loss of its node.
+        keep_replay: Keeps the replay of each finished run, so that the run can be extended.
+        set, imports, quiet, settings: As in `train`.
     """
     if "callback" in settings:
         raise UserError("A sweep's runs train in other processes, so it takes no callback. Read each run.history.")

@@ -40,7 +40,16 @@ def show(
     env: str | EnvFunction | None = None,
     imports: Collection[str] = (),
 ) -> str:
-    """Returns the Q-table, or else V and any best actions. `plot` draws them, or the bicycle's two pictures."""
+    """Returns a policy's Q-table as text, or else its state values and best actions.
+
+    It is for discrete states and actions, and for a run on the bicycle.
+
+    Args:
+        run: A `Policy`, a `Run`, a run's folder or a .safetensors file.
+        plot: A picture file in which to draw the values and actions, or the bicycle's two charts.
+        env: An id or a function. The default is the training environment.
+        imports: As in `load`.
+    """
     import_requested(imports)
     policy = run if isinstance(run, Policy) else Policy.load(run)
     source = saved_source(policy.config, env, imports)

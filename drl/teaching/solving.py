@@ -27,15 +27,24 @@ _MOST_NAMED_CELLS = 8
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The best values and actions. `print` shows them on the grid."""
+    """What `drl.solve` returns. Printing it shows the optimal values and actions on the grid.
+
+    Attributes:
+        gamma: The discount factor that was used.
+        values: In shape [state]. NaN for a wall, and at γ 1 where no policy is sure to end the episode.
+        q_values: In shape [state, action]. Illegal actions have -inf.
+        policy: The best action, in shape [state]. It is -1 where there is nothing to choose.
+        start_value: The expected return from the start of an episode.
+        unreachable: The numbers of the states that cannot reach an exit.
+    """
 
     env: str
     gamma: float
-    values: Array  # NaN for a wall, and at γ 1 where no policy is sure to end
-    q_values: Array  # -inf for illegal actions
-    policy: Array  # -1 where there is nothing to choose
+    values: Array
+    q_values: Array
+    policy: Array
     start_value: float
-    unreachable: Array  # the states that cannot reach an exit
+    unreachable: Array
     board: Board
     prefers_mine: bool
 
@@ -63,7 +72,7 @@ class Plan:
         return "\n".join(lines)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws the values as a heat map, with the best actions as arrows."""
+        """Draws the values as a heat map, with the best actions as arrows. `path` is a .png, .svg, .pdf or .jpg."""
         from drl.teaching.pictures import draw_values
 
         draw_values(self.board, self.values, self.policy, f"Best values of {self.env}, γ = {self.gamma:g}", path)
@@ -78,7 +87,16 @@ def solve(
     set: Iterable[str] | Mapping[str, Any] = (),
     imports: Collection[str] = (),
 ) -> Plan:
-    """Plans a maze file, or an environment with a table `P`. γ is 1 unless the environment suggests another."""
+    """Computes the optimal values and policy from an environment's transition table. Returns a `Plan`.
+
+    Args:
+        env: A maze file, or the id or function of an environment with a table `P`, such as "FrozenLake-v1".
+        method: "value-iteration" or "policy-iteration".
+        gamma: The discount factor. The default is 1, unless the environment suggests another.
+        env_options: Keywords for the id's environment.
+        set: The same options by dotted keys, as in `{"env_options.slip": 0.1}`.
+        imports: Names of your modules to import first, such as one that registers the environment.
+    """
     if method not in METHODS:
         raise UserError(f"The method is {' or '.join(METHODS)}, not {method!r}.")
     settings = merge({"env_options": dict(env_options or {})}, *from_assignments(set))

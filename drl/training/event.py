@@ -22,13 +22,13 @@ class Controls(NamedTuple):
 
 
 class Event:
-    """A run at one of its logging points: every `log.every_steps` steps, and at its end.
+    """What a callback gets: a run at one of its logging points, every `log.every_steps` steps and at its end.
 
     Attributes:
         steps: The environment steps so far.
-        metrics: A number for each TensorBoard tag that has had one since the last event. `train/`, `episode/` and
+        metrics: A dict of each TensorBoard tag that has had a value since the last event. `train/`, `episode/` and
             `info/` tags are means over that span, and `eval/` tags are those of its latest evaluation.
-        episodes: The training episodes that ended in that span, in order. Each has `score`, `length` and `info`.
+        episodes: An `Episode` for each training episode that ended in that span, in order.
     """
 
     def __init__(self, steps: int, metrics: dict[str, float], episodes: list[Episode], controls: Controls) -> None:
@@ -58,10 +58,12 @@ class Event:
         controls.log(tag, self.metrics[tag])
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every training environment, or of a wrapper round it, and returns their results.
+        """Calls a method of every training environment, or of a wrapper round it. Returns a list of the results.
 
-        A resumed run repeats the call by itself, so the arguments must be plain data: numbers, text, NumPy arrays,
-        and lists, tuples and dicts of those. The name of an attribute that is no method gives its values.
+        Args:
+            method: The method's name. The name of any other attribute gives that attribute's values.
+            args, kwargs: Its arguments. A resumed run repeats the call by itself, so they must be plain data: numbers,
+                text, NumPy arrays, and lists, tuples, sets and dicts of those.
         """
         return self._live("call_envs").call_envs(method, args, kwargs)
 
