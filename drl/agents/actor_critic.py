@@ -22,19 +22,21 @@ from drl.runtime import ranks
 
 
 class ActorCritic(RolloutAgent):
-    """The advantage is the λ-return less the value, which is GAE. At λ 1 it is Monte Carlo's with a baseline.
+    """The agent of PPO, A2C, A3C and REINFORCE. Its advantage is the λ-return less the value, which is GAE.
+
+    Its `prepare` gives the columns `mask`, `action`, `log_prob`, `advantage` and `returns`.
 
     Args:
-        network: The actor, and the critic if there is one.
+        network: An `ActorCriticNetwork`.
         optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`.
-        gamma: The discount for each step.
-        trace_decay: λ.
-        loss: Of log-probabilities, those at the time of acting, and advantages, each in shape [batch].
-        value_weight: Of the value's squared error.
-        entropy_weight: Of the bonus for the policy's entropy, in nats. It may be a schedule of the environment steps.
+        gamma: The discount factor for each step.
+        trace_decay: GAE lambda. At 1 the advantage is Monte Carlo's, with a baseline.
+        loss: A function of log-probabilities, those at the time of acting, and advantages, each in shape [batch].
+        value_weight: The weight of the value's squared error.
+        entropy_weight: The weight of the policy's entropy in nats: a number, or a function of the environment steps.
         normalise_advantages: To a mean of 0 and a standard deviation of 1 over each rollout.
-        learning_rate: At each environment step. With None, the optimiser keeps its own.
-        max_gradient_norm: Larger gradients are scaled down to it.
+        learning_rate: A function of the environment steps. With None, the optimiser keeps its own rate.
+        max_gradient_norm: Larger gradients are scaled down to this norm.
     """
 
     network: ActorCriticNetwork

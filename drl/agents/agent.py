@@ -25,9 +25,9 @@ class Agent:
     tensors, arrays, numbers, text and random generators; and containers and plain objects that hold those.
 
     Args:
-        network: It rests in evaluation mode, and is in training mode for gradient steps only.
+        network: A `PolicyNetwork`. It rests in evaluation mode, and is in training mode for gradient steps only.
         optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`. With PyTorch's, updates run eagerly.
-        learning_rate: The optimiser's rate at each environment step. With None, the optimiser keeps its own.
+        learning_rate: A function of the environment steps. With None, the optimiser keeps its own rate.
             Parameter groups keep the ratios of their rates. An `lr_scheduler` on the optimiser takes precedence.
         metrics: The names of the values that a subclass gives to `self._metrics.add`.
     """
@@ -52,7 +52,7 @@ class Agent:
         return self.network
 
     def before_update(self, steps: int) -> None:
-        """Runs on the host, so it is the place for schedules. `steps` counts environment steps."""
+        """Sets the learning rate for the environment `steps` so far. It is never captured, so schedules go here."""
         if self.learning_rate is not None and not self._has_scheduler():
             set_learning_rate(self.optimizer, self.learning_rate(steps))
 
@@ -62,7 +62,7 @@ class Agent:
         return any(isinstance(part, LRScheduler) and part.optimizer is self.optimizer for part in vars(self).values())
 
     def log(self, name: str, values: Tensor | Array | float) -> None:
-        """Adds the mean of `values` to the curve `train/NAME`. It does not wait for the device."""
+        """Adds the mean of `values` to the curve `train/NAME` of that `name`. It does not wait for the device."""
         self._metrics.add_mean(name, values)
 
     def take_metrics(self, steps: int) -> dict[str, float]:
@@ -84,9 +84,11 @@ class Agent:
         return metrics
 
     def state_dict(self) -> State:
+        """Returns the agent's attributes as nested dicts, for a checkpoint."""
         return attributes_state(self._own_attributes(), self)
 
     def load_state_dict(self, state: State) -> None:
+        """Restores a `state` from `state_dict`. Modules, optimisers and other objects must exist already."""
         load_attributes(self, state, self.device)
 
     def _own_attributes(self) -> dict[str, Any]:

@@ -39,12 +39,16 @@ def _groups(optimizer: object) -> list[dict[str, Any]]:
 def descend(
     optimizer: AnyOptimizer, objective: Objective, max_norm: float = math.inf, measure: bool = True
 ) -> tuple[Tensor, ...]:
-    """One step down the weighted sum of the objective's losses, with the gradients clipped to `max_norm`.
-
-    Returns the objective's other tensors and then, with `measure`, the gradients' norm. All are from before the step.
-    An optimiser that needs a closure, as L-BFGS does, calls the objective again.
+    """Takes one gradient step. Returns the objective's other tensors, as they were before the step.
 
     Under torchrun, the gradients are averaged over the ranks. So every rank must call this equally often.
+
+    Args:
+        optimizer: From `drl.nets` or `torch.optim`.
+        objective: A function of no arguments. It returns losses, their weights in the same shape, and then any other
+            tensors. An optimiser that needs a closure, as L-BFGS does, calls it again.
+        max_norm: Larger gradients are scaled down to this norm.
+        measure: Also returns the gradients' norm before clipping, as the last tensor.
     """
     losses, weights, *others = objective()
     gradients = _gradients(optimizer, losses, weights)

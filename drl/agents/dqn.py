@@ -28,22 +28,25 @@ class DQN(ReplayAgent):
     """Deep Q-learning. A subclass may override `update` to change the batch, and `auxiliary_losses` to add a loss.
 
     Args:
-        network: The online network. If it has a `unit`, it learns in that unit, which `observe` measures.
+        network: The online `QNetwork`. If it has a `unit`, it learns in that unit, which `observe` measures.
         optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`.
         batch_size: Transitions in each gradient step.
-        loss: Of predictions and targets, each in shape [batch]. Only a scalar head uses it.
+        loss: A function of predictions and targets, each in shape [batch]. Only a scalar head uses it.
         double: The online network chooses the next action, and the target network values it.
         munchausen: Adds the policy's log-probability to the reward.
         advantage_weight: Lowers each target by this share of its action's gap to the best action, which widens the
             gaps (Bellemare et al., 2016).
-        inverse_weight: Of an egocentric encoder's loss for guessing the previous action.
+        inverse_weight: The weight of an egocentric encoder's loss for guessing the previous action.
         target_mix: The share of the way that the target network moves at each sync.
         target_sync_updates: Gradient steps between the syncs that `after_update` makes.
-        act_with_target: The target network is the `actor`.
-        exploration: By default there is none.
-        learning_rate: At each environment step.
-        max_gradient_norm: Larger gradients are scaled down to it.
+        act_with_target: The target network chooses the actions, and is the saved policy.
+        exploration: An `EpsilonGreedy`. By default there is no exploration.
+        learning_rate: A function of the environment steps. With None, the optimiser keeps its own rate.
+        max_gradient_norm: Larger gradients are scaled down to this norm.
         return_range: Moves a categorical head's atoms to cover the returns.
+
+    Attributes:
+        target: The `TargetNetwork`.
     """
 
     network: QNetwork
@@ -91,7 +94,12 @@ class DQN(ReplayAgent):
 
     @torch.no_grad()
     def act(self, observations: Tensor, mask: Tensor, noise: Tensor | None = None) -> Tensor:
-        """The best legal action for each observation."""
+        """Returns the best legal action for each observation, in shape [batch].
+
+        Args:
+            observations, mask: As in `ReplayAgent.act`.
+            noise: For noisy layers, from `draw_for_acting`. Without it they use their mean weights.
+        """
         modes, noisy_layers = self._acting
         with modes.acting(), noisy_layers.applied(noise):
             return masked(self._head.values(self.actor.outputs(observations)), mask).argmax(1)
@@ -130,10 +138,12 @@ class DQN(ReplayAgent):
         fractions: Tensor | None = None,
         previous_actions: Tensor | None = None,
     ) -> Tensor | None:
-        """One gradient step for every `batch_size` transitions. They share one pass of the target network.
+        """Takes one gradient step for every `batch_size` transitions. They share one pass of the target network.
 
-        Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
-        An egocentric encoder needs the `previous_actions`, which led to the observations.
+        Args:
+            batch, weights: As in `ReplayAgent.update`.
+            noise, fractions, previous_actions: What `draw_for_update` gives for noisy layers, an implicit head and an
+                egocentric encoder. An override takes them as keywords, and passes them on.
         """
         batch = with_checked_reward(batch)
         if self.network.observations is not None:
@@ -144,7 +154,7 @@ class DQN(ReplayAgent):
             return self._descend(batch, targets, weights, noise, fractions, previous_actions)
 
     def auxiliary_losses(self, batch: Transitions[Tensor]) -> Tensor | None:
-        """Further losses for one gradient step, in shape [batch], or one number. They are added to the TD losses."""
+        """Override it to add to the TD losses of one gradient step's `batch`: in shape [batch], or one number."""
         return None
 
     def _descend(

@@ -8,9 +8,11 @@ from drl.ops.masks import epsilon_greedy
 
 
 class EpsilonGreedy:
-    """Takes a random legal action with the probability `epsilon(steps)`.
+    """Exploration that sometimes takes a uniformly random legal action.
 
-    The first `warmup_steps` are all random, since an untrained network would repeat a few actions.
+    Args:
+        epsilon: The probability of a random action, as a function of the environment steps.
+        warmup_steps: So many steps at first are all random, since an untrained network would repeat a few actions.
     """
 
     def __init__(self, epsilon: Schedule, warmup_steps: int = 0) -> None:

@@ -21,17 +21,19 @@ from drl.ops.value_losses import ValueLoss, squared_loss, value_of
 
 
 class PQN(RolloutAgent):
-    """Q(λ). Its traces are Peng's, as in the paper: an exploring action does not cut them.
+    """Q(λ) on rollouts. Its traces are Peng's, as in the paper: an exploring action does not cut them.
+
+    Its `prepare` gives the columns `action` and `target`.
 
     Args:
-        network: With a scalar head.
+        network: A `QNetwork` with a scalar head.
         optimizer: Of the network's parameters, from `drl.nets` or `torch.optim`.
-        epsilon: The probability of a random action, at each environment step.
-        gamma: The discount for each step.
-        trace_decay: λ.
-        loss: Of predictions and targets, each in shape [batch].
-        learning_rate: At each environment step. With None, the optimiser keeps its own.
-        max_gradient_norm: Larger gradients are scaled down to it.
+        epsilon: The probability of a random action, as a function of the environment steps.
+        gamma: The discount factor for each step.
+        trace_decay: The λ of its returns.
+        loss: A function of predictions and targets, each in shape [batch].
+        learning_rate: A function of the environment steps. With None, the optimiser keeps its own rate.
+        max_gradient_norm: Larger gradients are scaled down to this norm.
     """
 
     network: QNetwork

@@ -12,9 +12,13 @@ from drl.runtime.capture import TAPE_BYTES
 
 
 class ReplayAgent(Agent, ABC):
-    """`act` and `update` touch only tensors, so they may be captured. The other methods run on the host.
+    """The base of agents that learn from a replay. A subclass writes `act`, `explore` and `update`.
 
-    Random numbers for the captured methods are drawn on the host, and come to them as arguments.
+    `act` and `update` touch only tensors, so they may be captured. The other methods run on the host. Random numbers
+    for the captured methods are drawn on the host, and come to them as arguments.
+
+    Attributes:
+        batch_size: Transitions in each gradient step. A subclass sets it.
     """
 
     batch_size: int
@@ -26,11 +30,24 @@ class ReplayAgent(Agent, ABC):
 
     @abstractmethod
     def act(self, observations: Tensor, mask: Tensor) -> Tensor:
-        """What `explore` needs for each of a batch of observations, such as the best action."""
+        """Returns a row for each observation with what `explore` needs, such as the best action.
+
+        Args:
+            observations: In shape [batch, *spaces.shape].
+            mask: Booleans for the legal actions, in shape [batch, action].
+        """
 
     @abstractmethod
     def explore(self, envs: slice, chosen: Array, step: TimeStep, steps: int, rng: np.random.Generator) -> Array:
-        """The actions that those environments take. `chosen` is what `act` gave for `step`'s observations."""
+        """Returns the actions that a group of environments takes, as a NumPy array with a row for each.
+
+        Args:
+            envs: The group, as a slice of all the environments.
+            chosen: What `act` gave, as a NumPy array.
+            step: The group's latest `TimeStep`.
+            steps: The environment steps so far.
+            rng: The run's NumPy generator.
+        """
 
     def observe(self, envs: slice, rewards: Array, terminal: Array, first: Array, updates: int) -> None:
         """Sees one step of those environments as the replay has stored it."""
@@ -47,8 +64,11 @@ class ReplayAgent(Agent, ABC):
     def update(self, batch: Transitions[Tensor], weights: Tensor | None = None) -> Tensor | None:
         """Takes one gradient step for every `batch_size` transitions.
 
-        Given a prioritised replay's importance `weights`, it returns the errors that become the new priorities.
+        Args:
+            batch: `Transitions` of tensors.
+            weights: A prioritised replay's importance weights, in shape [batch]. Given those, it returns the errors
+                that become the new priorities, in the same shape.
         """
 
     def after_update(self, updates: int) -> None:
-        """`updates` counts the gradient steps so far."""
+        """Runs on the host after each call of `update`. `updates` counts the gradient steps so far."""

@@ -17,7 +17,16 @@ from drl.runtime import ranks
 
 
 class RolloutAgent(Agent, ABC):
-    """`forward` and `update` touch only tensors, so they may be captured. The other methods run on the host."""
+    """The base of agents that learn from their latest steps. A subclass writes `choose`, `prepare` and `update`.
+
+    `forward` and `update` touch only tensors, so they may be captured. The other methods run on the host.
+
+    Args:
+        network: An `ActorCriticNetwork` or a `QNetwork`.
+        optimizer, learning_rate, metrics: As in `Agent`.
+        gamma: The discount factor for each step.
+        trace_decay: The λ of GAE and of λ-returns.
+    """
 
     network: ActorCriticNetwork | QNetwork
 
@@ -50,24 +59,44 @@ class RolloutAgent(Agent, ABC):
 
     @abstractmethod
     def choose(self, outputs: Array, mask: Array, steps: int, rng: np.random.Generator) -> Array:
-        """An action for each row of `forward`'s outputs."""
+        """Returns an action for each environment, as a NumPy array.
+
+        Args:
+            outputs: The network's, as a NumPy array with a row for each environment.
+            mask: Booleans for the legal actions, in shape [environment, action].
+            steps: The environment steps so far.
+            rng: The run's NumPy generator.
+        """
 
     @abstractmethod
     def prepare(self, experience: Experience) -> dict[str, Array]:
-        """The columns that `update` takes as keywords. Each has a row for each valid transition."""
+        """Turns a rollout's `experience` into the columns that `update` takes as keywords.
+
+        It returns a dict of NumPy arrays, each with a row for each move that `experience.valid` flags.
+        """
 
     @abstractmethod
     def update(self, observations: Tensor, weights: Tensor, *, memory: Memory | None = None, **columns: Tensor) -> None:
-        """One gradient step on the weighted sum of the rows' losses. Only a recurrent network's has a `memory`."""
+        """Takes one gradient step on the weighted sum of a minibatch's losses.
+
+        Args:
+            observations: In shape [batch, *spaces.shape].
+            weights: Each row's share of the loss, in shape [batch]. Rows of padding have 0.
+            memory: Only a recurrent network gets one. An override passes it on, and keeps the rows in their order.
+            columns: The minibatch's rows of what `prepare` returned, as tensors.
+        """
 
     def auxiliary_losses(self, observations: Tensor, columns: dict[str, Tensor]) -> Tensor | None:
-        """Further losses for one gradient step, in shape [batch], or one number. `columns` are from `prepare`."""
+        """Override it to add losses to one gradient step: in shape [batch], or one number.
+
+        `observations` and `columns` are the minibatch's, as in `update`.
+        """
         return None
 
     def after_update(self, observations: Tensor) -> None:
-        """Sees a rollout's observations, after its last gradient step.
+        """Sees a rollout's `observations`, after its last gradient step.
 
-        The normaliser changes only here, so a rollout is learned from as it was seen.
+        The normaliser changes only here, so a rollout is learned from as it was seen. An override calls `super()`.
         """
         if self.network.observations is not None:
             self.network.observations.observe(observations)

@@ -25,16 +25,16 @@ class TwinCriticAgent(ReplayAgent):
     """What SAC and TD3 share. A subclass may override `update` to change the batch, and `auxiliary_losses`.
 
     Args:
-        network: The actor and its critics.
-        optimizer: Of the parameters that are not among `network.actor_parameters()`.
-        actor_optimizer: Of those that are.
+        network: A `TwinCriticNetwork`, with the actor and its critics.
+        optimizer: The critics', of the parameters that are not among `network.actor_parameters()`.
+        actor_optimizer: The actor's, of those that are.
         batch_size: Transitions in each gradient step.
         actor_every_updates: The actor takes one gradient step for so many of the critics'.
         target_mix: The share of the way that the target network moves after each of the actor's steps.
         random_steps: For so many environment steps at first, actions are uniformly random.
         normalise_rewards: Keeps the network's `unit` near a typical reward.
-        learning_rate: Of both optimisers, at each environment step.
-        max_gradient_norm: Larger gradients are scaled down to it.
+        learning_rate: Of both optimisers, as a function of the environment steps.
+        max_gradient_norm: Larger gradients are scaled down to this norm.
     """
 
     network: TwinCriticNetwork
@@ -77,7 +77,10 @@ class TwinCriticAgent(ReplayAgent):
         """In shape [batch]. `features` are the critics' for the same observations."""
 
     def auxiliary_losses(self, batch: Transitions[Tensor]) -> Tensor | None:
-        """Further losses in shape [batch], or one number. They are added to the critics', so the actor ignores them."""
+        """Override it to add to the critics' losses for a `batch`: in shape [batch], or one number.
+
+        These losses train `network.critic_encoder`, and not the actor's `network.encoder`.
+        """
         return None
 
     def draw_for_acting(self, count: int, rng: np.random.Generator) -> list[Array]:
@@ -119,10 +122,12 @@ class TwinCriticAgent(ReplayAgent):
         noise: Tensor | None = None,
         actor_noise: Tensor | None = None,
     ) -> Tensor | None:
-        """One gradient step for the critics, and given `actor_noise`, one for the actor and a move of the target.
+        """Takes one gradient step for the critics. Given `actor_noise`, the actor takes one too, and the target moves.
 
-        `noise` is for the next actions. Both are standard normal, in the shape of `batch.action`.
-        Given a prioritised replay's `weights`, it returns the errors that become the new priorities.
+        Args:
+            batch, weights: As in `ReplayAgent.update`.
+            noise, actor_noise: Standard normal noise from `draw_for_update`, in shape [batch, dimension], for the next
+                actions and for the actor's loss. An override takes them as keywords, and passes them on.
         """
         assert noise is not None, "pass on the keywords that draw_for_update gave"
         network, batch, is_actors_turn = self.network, with_checked_reward(batch), actor_noise is not None
@@ -166,8 +171,9 @@ class SAC(TwinCriticAgent):
     """Soft actor-critic (Haarnoja et al., 2018): the policy's entropy counts as a reward.
 
     Args:
-        entropy_per_dimension: In nats, for actions from -1 to 1. A tuned temperature steers the entropy towards it.
-        options: As for `TwinCriticAgent`.
+        entropy_per_dimension: The target entropy of each action dimension, in nats, for actions from -1 to 1. A tuned
+            temperature steers the entropy towards it.
+        arguments, options: Those of `TwinCriticAgent`.
     """
 
     def __init__(self, *arguments: Any, entropy_per_dimension: float = -1.0, **options: Any) -> None:
@@ -200,11 +206,10 @@ class TD3(TwinCriticAgent):
     """Twin delayed DDPG (Fujimoto et al., 2018): a deterministic policy, with noise added to its actions.
 
     Args:
-        explore_std: The standard deviation of the noise when acting. An action's bounds
-            count as -1 and 1.
+        explore_std: The standard deviation of the noise when acting. An action's bounds count as -1 and 1.
         target_std: The same for the next actions in targets, which smooths the values.
-        target_clip: The largest size of that noise.
-        options: As for `TwinCriticAgent`.
+        target_clip: The largest size of the targets' noise.
+        arguments, options: Those of `TwinCriticAgent`.
     """
 
     def __init__(

@@ -45,7 +45,7 @@ class ActorCriticSettings(Section):
 
 
 class ActorCriticAlgorithm(RolloutAlgorithm):
-    """With the sections `actor_critic` and `rollout`. A subclass overrides `build_agent`, using `agent_arguments`."""
+    """PPO, A2C and REINFORCE, with the section `actor_critic`. A subclass usually overrides `build_agent`."""
 
     base_recipe = "ppo"
     can_sample = can_remember = True
@@ -129,7 +129,7 @@ class A3CSettings(Section):
 
 
 class A3CAlgorithm(ActorCriticAlgorithm):
-    """Each worker has a copy of the agent. Only the network and its optimiser are shared, and saved as trained."""
+    """A3C, with the section `a3c`. Each worker copies the agent, and shares only the network and its optimiser."""
 
     base_recipe = "a3c"
     spans_ranks = False

@@ -37,23 +37,38 @@ _MOST_EPSILON_ON_A_NEW_TASK = 0.1  # for a loaded policy, which more random acti
 
 @dataclass(frozen=True)
 class Resources:
-    """What a trainer is built with."""
+    """What `Algorithm.build_trainer` gets.
 
-    source: EnvSource  # makes the environments
+    Attributes:
+        source: Makes the environments. It has their `spaces`, and `source.vector(count)` makes a batch of them.
+        cores: The CPU cores that the run may use.
+        follow: The `act` of the algorithm's `policy_to_follow`, if it has one.
+    """
+
+    source: EnvSource
     cores: int = 1
-    follow: Callable[[Any, Any], Any] | None = None  # the `act` of the algorithm's `policy_to_follow`
+    follow: Callable[[Any, Any], Any] | None = None
 
 
 @dataclass
 class Trainer:
-    """An algorithm's parts, ready to run."""
+    """What `Algorithm.build_trainer` returns: an algorithm's parts, ready to run.
+
+    Attributes:
+        loop: The `Loop`.
+        network: A function that gives the policy's network, with the weights as they are now.
+        device: The `torch.device` that trains.
+        torch_threads: How many threads PyTorch may use.
+        checkpoint_bytes: A generous estimate of a checkpoint's size.
+        notes: Sentences for the user, as the run starts.
+    """
 
     loop: Loop
-    network: Callable[[], PolicyNetwork]  # the policy's, with the weights as they are now
+    network: Callable[[], PolicyNetwork]
     device: torch.device
     torch_threads: int = 1
-    checkpoint_bytes: int = 0  # a generous estimate
-    notes: tuple[str, ...] = ()  # for the user, as the run starts
+    checkpoint_bytes: int = 0
+    notes: tuple[str, ...] = ()
 
 
 class Algorithm(Config, ABC):
@@ -90,11 +105,16 @@ class Algorithm(Config, ABC):
 
     @abstractmethod
     def build_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
-        """An untrained network on the CPU. `bfloat16` says that its convolutions should train in that precision."""
+        """Returns an untrained `PolicyNetwork` on the CPU.
+
+        Args:
+            spaces: The environment's `Spaces`.
+            bfloat16: Whether the network's convolutions should train in that precision.
+        """
 
     @abstractmethod
     def build_trainer(self, resources: Resources) -> Trainer:
-        """The agent, its memory, its environments and the loop that joins them."""
+        """Builds the agent, its memory, its environments and their loop from `resources`. Returns a `Trainer`."""
 
     @property
     def convolves(self) -> bool:
@@ -118,7 +138,7 @@ class Algorithm(Config, ABC):
         return spaces.read_as({"first": False, "last": True}.get(self.features.channels), self.features.flatten)
 
     def initial_network(self, spaces: Spaces, bfloat16: bool = False) -> PolicyNetwork:
-        """`build_network`, with weights that depend only on the run's seed, or that come from `init_from`."""
+        """`build_network(spaces, bfloat16)`, with weights that depend only on the seed, or come from `init_from`."""
         # Layers draw from the global generators, which are the caller's. On one thread, no rounding depends on the CPU.
         with seeded_globals(generator(self.seed, Stream.INITIALISATION, 1)), machine.torch_settings(1, tf32=False):
             torch.default_generator.manual_seed(int(generator(self.seed, Stream.INITIALISATION).integers(2**63)))

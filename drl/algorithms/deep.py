@@ -49,6 +49,8 @@ _OPTIMIZERS: dict[str, tuple[Callable[..., nets.Optimizer], set[str]]] = {
 
 
 class DeepAlgorithm(Algorithm):
+    """The base of algorithms that train a network by gradient descent. It adds `model`, `optimizer` and `envs`."""
+
     spans_ranks = True
     network: Annotated[str, sections.built_in_or_own("tabular", "linear", "mlp", "cnn", "impala")]
     model: sections.Model
@@ -69,7 +71,7 @@ class DeepAlgorithm(Algorithm):
         return all(getattr(locate(name), "capturable", False) for name in part_names(self.model_dump()))
 
     def build_encoder(self, spaces: Spaces, hidden: list[int] | None = None) -> nets.Encoder:
-        """The encoder that `network` and `model` describe. `hidden` replaces `model.hidden`."""
+        """Returns the `Encoder` that `network` and `model` describe, for `spaces`. `hidden` replaces `model.hidden`."""
         if self.has_own_network:
             return own_encoder(self.network, spaces)
         if self.convolves and not spaces.images:
@@ -150,10 +152,11 @@ class DeepAlgorithm(Algorithm):
         return self.schedule(self.optimizer.learning_rate)(0)
 
     def build_optimizer(self, parameters: list[Tensor]) -> AnyOptimizer:
-        """The one that the section `optimizer` describes. An override may return any from `torch.optim`.
+        """Returns the optimiser of `parameters` that the settings describe. An override may return any of PyTorch's.
 
         If it starts a parameter group at `first_learning_rate`, all groups follow the schedule
         `optimizer.learning_rate`, and keep their ratios. Otherwise the optimiser keeps its own rates.
+        SAC and TD3 call it twice: for the critics, and for the actor.
         """
         build, keys = _OPTIMIZERS[self.optimizer.kind]
         return build(parameters, self.first_learning_rate, **self.optimizer.model_dump(include=keys))
@@ -163,7 +166,10 @@ class DeepAlgorithm(Algorithm):
         return list(network.parameters())
 
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
-        """The keywords that the algorithm's agent is built with, for a subclass of that agent to pass on."""
+        """Returns the keywords of the algorithm's agent, with a new network for `spaces` on `device` and its optimiser.
+
+        Pass them on to your subclass of that agent.
+        """
         network = self.network_on(spaces, device)
         optimizer = self.build_optimizer(self.optimised_parameters(network))
         if not (follows_schedule := self.first_learning_rate in learning_rates(optimizer)):

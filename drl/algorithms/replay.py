@@ -39,7 +39,14 @@ class ReplaySettings(Section):
 
 
 class ReplayUpdateSettings(Section):
-    """The base of an algorithm's own section, such as `dqn`."""
+    """The base of a replay algorithm's own section, such as `dqn`.
+
+    Attributes:
+        batch_size: Transitions in each gradient step.
+        update_every_steps: Environment steps for each gradient step. 0.5 is two updates a step.
+        warmup_steps: Environment steps before the first update.
+        n_step: The most rewards that a transition sums.
+    """
 
     batch_size: Annotated[Positive, Field(le=65_536)]
     update_every_steps: Annotated[Number, Field(ge=0.001, allow_inf_nan=False)]
@@ -48,13 +55,20 @@ class ReplayUpdateSettings(Section):
 
 
 class ReplayAlgorithm(DeepAlgorithm):
-    """A subclass builds a `ReplayAgent`, and names in `section` its field that is a `ReplayUpdateSettings`."""
+    """The base of algorithms that learn from a replay. It adds the section `replay`, and builds the loop.
+
+    A subclass writes `build_network` and `build_agent`.
+
+    Attributes:
+        section: The name of the subclass's field that is a `ReplayUpdateSettings`, such as "dqn".
+    """
 
     section: ClassVar[str]
     replay: ReplaySettings
 
     @abstractmethod
-    def build_agent(self, spaces: Spaces, device: torch.device) -> ReplayAgent: ...
+    def build_agent(self, spaces: Spaces, device: torch.device) -> ReplayAgent:
+        """Returns a `ReplayAgent` for the environment's `spaces`, with its network on `device`."""
 
     @property
     def update_settings(self) -> ReplayUpdateSettings:

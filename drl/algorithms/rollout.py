@@ -36,12 +36,16 @@ class RolloutSettings(Section):
 
 
 class RolloutAlgorithm(DeepAlgorithm):
-    """A subclass builds a `RolloutAgent`."""
+    """The base of algorithms that learn from their latest steps. It adds the section `rollout`, and builds the loop.
+
+    A subclass writes `build_network` and `build_agent`.
+    """
 
     rollout: RolloutSettings
 
     @abstractmethod
-    def build_agent(self, spaces: Spaces, device: torch.device) -> RolloutAgent: ...
+    def build_agent(self, spaces: Spaces, device: torch.device) -> RolloutAgent:
+        """Returns a `RolloutAgent` for the environment's `spaces`, with its network on `device`."""
 
     @property
     def longest_wait(self) -> int:

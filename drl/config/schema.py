@@ -76,7 +76,7 @@ class Config(Section):
         return self.eval_env or self.env
 
     def schedule(self, setting: ScheduleSetting) -> Schedule:
-        """A setting that is a number or a schedule, as a function of the environment steps so far."""
+        """Returns a `setting` that is a number or a schedule, as a function of the environment steps so far."""
         return build_schedule(setting, self.horizon_steps)
 
     @property

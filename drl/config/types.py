@@ -47,6 +47,8 @@ Level = Annotated[Number, Field(ge=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):
+    """A group of settings, such as `dqn`. It is a frozen pydantic model, whose annotated fields are the settings."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
@@ -88,6 +90,7 @@ ScheduleSetting = Annotated[
     Annotated[Level, Tag("<constant>")] | Annotated[Ramp, Tag("<ramp>")] | Annotated[Piecewise, Tag("<piecewise>")],
     Discriminator(_schedule_form),
 ]
+"""The type of a setting that takes a number or a schedule. `Algorithm.schedule` makes it a function of the steps."""
 
 
 def build_schedule(setting: ScheduleSetting, horizon_steps: int) -> schedules.Schedule:
