@@ -23,17 +23,30 @@ _SWEEPS_BETWEEN_CHECKS = 200
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    values: Array  # [state]
-    q_values: Array  # [state, action], -inf for actions that are illegal or left out
-    policy: Array  # [state], NO_ACTION where there is nothing to choose
-    trapped: Array  # [state], where no policy is sure to end the episode
+    """The optimal values and policy of a `FiniteMDP`.
+
+    Attributes:
+        values: In shape [state]. At γ 1 they are NaN in trapped states.
+        q_values: In shape [state, action]. Actions that are illegal, or at γ 1 might lead to a trap, have -inf.
+        policy: The best action, in shape [state]. It is `NO_ACTION` (-1) where there is nothing to choose.
+        trapped: Booleans in shape [state], true where no policy is sure to end the episode.
+        start_value: The expected return from the start of an episode.
+    """
+
+    values: Array
+    q_values: Array
+    policy: Array
+    trapped: Array
     start_value: float
 
 
 def policy_evaluation(mdp: FiniteMDP, policy: Array | None, gamma: float) -> Array:
-    """The values of a policy, by one sparse solve. At γ 1 they are NaN where it might never end.
+    """Returns a policy's values in shape [state], by one sparse solve. At γ 1 they are NaN where it might never end.
 
-    `policy` is an action for each state, or [state, action] probabilities. None is uniform over legal actions.
+    Args:
+        mdp: A `FiniteMDP`.
+        policy: An action for each state, or probabilities in shape [state, action]. None is uniform over legal actions.
+        gamma: The discount factor, from 0 to 1.
     """
     _require_discount(gamma)
     states, actions = mdp.num_states, mdp.num_actions
@@ -56,15 +69,18 @@ def policy_evaluation(mdp: FiniteMDP, policy: Array | None, gamma: float) -> Arr
 
 
 def policy_iteration(mdp: FiniteMDP, gamma: float) -> Solution:
-    """Evaluates a policy exactly and makes it greedy, until it no longer changes."""
+    """Returns the `Solution` of an `mdp` at the discount factor `gamma`.
+
+    It evaluates a policy exactly and makes it greedy, until the policy no longer changes.
+    """
     return _improve_until_stable(mdp, gamma, sweeps=1)
 
 
 def value_iteration(mdp: FiniteMDP, gamma: float) -> Solution:
-    """Sweeps the Bellman backup over all states until the values settle.
+    """Returns the `Solution` of an `mdp` at the discount factor `gamma`, by Bellman backups of all states.
 
-    Small changes prove nothing at γ 1, so the greedy policy is then evaluated exactly, as it also is every 200
-    sweeps. The sweeps go on from those values unless nothing can improve on them.
+    Small changes prove nothing at γ 1, so once the values settle the greedy policy is evaluated exactly, as it also is
+    every 200 sweeps. The sweeps go on from those values unless nothing can improve on them.
     """
     return _improve_until_stable(mdp, gamma, _SWEEPS_BETWEEN_CHECKS)
 

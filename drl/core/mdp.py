@@ -17,17 +17,22 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class FiniteMDP:
-    """Row `state * num_actions + action` of `transitions` holds the probability of each next state.
+    """A finite Markov decision process, held sparsely. Build one with `from_arrays` or `from_env`.
 
-    A last column, after all the states, holds the probability that the episode ends. Illegal actions have empty
-    rows, and terminal states have no legal action.
+    Attributes:
+        transitions: Sparse probabilities, in shape [state × action, state + 1]. Row `state * num_actions + action` has
+            each next state's, and last the probability that the episode ends. Illegal actions have empty rows.
+        rewards: Expected rewards, in shape [state, action].
+        legal: Booleans in shape [state, action]. Terminal states have no legal action.
+        terminal: Booleans in shape [state].
+        start: The probability of starting in each state, in shape [state].
     """
 
     transitions: sparse.csr_array
-    rewards: Array  # [state, action], expected
-    legal: Array  # [state, action]
-    terminal: Array  # [state]
-    start: Array  # [state], the probability of starting there
+    rewards: Array
+    legal: Array
+    terminal: Array
+    start: Array
 
     @property
     def num_states(self) -> int:
@@ -79,10 +84,14 @@ class FiniteMDP:
         terminal: Sequence[int] | Array = (),
         start: int | ArrayLike = 0,
     ) -> Self:
-        """`transitions` is [state, action, next state], or sparse [state × action, next state].
+        """Builds the process from tables. A state that only ever returns to itself, for no reward, is terminal.
 
-        `rewards` is [state, action]. `terminal` lists states, or has a boolean for each. A state that only ever
-        returns to itself, for no reward, is terminal too. `start` is a state, or a probability for each.
+        Args:
+            transitions: Probabilities in shape [state, action, next state], or sparse in [state × action, next state].
+            rewards: Expected rewards, in shape [state, action].
+            legal: Booleans in shape [state, action]. By default every action is legal.
+            terminal: A list of states, or a boolean for each state.
+            start: A state, or a probability for each state.
         """
         reward_table = np.asarray(rewards, float)
         table: Any = transitions if sparse.issparse(transitions) else np.asarray(transitions, float)
@@ -111,9 +120,9 @@ class FiniteMDP:
 
     @classmethod
     def from_env(cls, env: Any) -> Self:
-        """From an environment with a method `finite_mdp`, or a table `P[state][action]` as in Gymnasium's toy text.
+        """Builds the process from an `env` with a method `finite_mdp`, or with a table `P[state][action]`.
 
-        The table lists outcomes as (probability, next state, reward, terminated).
+        As in Gymnasium's toy text, the table lists outcomes as (probability, next state, reward, terminated).
         """
         core = env.unwrapped
         if hasattr(core, "finite_mdp"):

@@ -22,18 +22,29 @@ class TimeStep(NamedTuple):
 
     An episode's final observation has a row of its own. The next row is `first`: it opens a new episode,
     is no transition, and is neither learned from nor counted as a step.
+
+    Attributes:
+        observation: In shape [environment, *frame_shape].
+        mask: The actions that are legal from here, in shape [environment, action].
+        action: The action that led here, as the environment really took it.
+        reward: In the environment's units, and never clipped.
+        first: Whether the row opens an episode.
+        terminated, truncated: As in Gymnasium.
+        life_lost: Ends the learner's episode while the game goes on.
+        score: The episode's sum of rewards so far.
+        length: The episode's steps so far.
     """
 
     observation: Array
-    mask: Array  # the actions that are legal from here
-    action: Array  # the action that led here, as the environment really took it
-    reward: Array  # never clipped
+    mask: Array
+    action: Array
+    reward: Array
     first: Array
     terminated: Array
     truncated: Array
-    life_lost: Array  # ends the learner's episode while the game goes on
-    score: Array  # the episode's sum of rewards so far
-    length: Array  # the episode's steps so far
+    life_lost: Array
+    score: Array
+    length: Array
 
     @property
     def last(self) -> Array:
@@ -41,12 +52,20 @@ class TimeStep(NamedTuple):
 
 
 class Transitions(NamedTuple, Generic[Column]):
-    """A batch to learn from. Its target is `reward + discount * value(next_observation)`."""
+    """A batch from a replay, as a named tuple. Its target is `reward + discount * value(next_observation)`.
+
+    Attributes:
+        observation, next_observation: In shape [batch, *spaces.shape], and not yet standardised.
+        action: Numbers from 0, in shape [batch]. Continuous actions are in shape [batch, dimension], from -1 to 1.
+        reward: In the environment's units, discounted and summed over up to n steps, in shape [batch].
+        discount: γ to the power of the steps summed, or 0 after a terminal state, in shape [batch].
+        mask, next_mask: The legal actions at the two observations, in shape [batch, action].
+    """
 
     observation: Column
     action: Column
-    reward: Column  # discounted and summed over up to n steps
-    discount: Column  # γ to the power of the steps summed, or 0 after a terminal state
+    reward: Column
+    discount: Column
     next_observation: Column
     next_mask: Column
     mask: Column
@@ -71,16 +90,29 @@ class Rows(NamedTuple):
 
 
 class Experience(NamedTuple):
-    """A rollout to learn from. Each field is [time, environment], with a cell for each move from a row to the next."""
+    """A rollout to learn from, as a named tuple. Each field starts with the axes [time, environment].
 
-    outputs: Array  # the network's, when it acted. One more row, for where the last moves led.
+    A cell stands for the move from one observation to the next. All fields but `observation` are NumPy arrays.
+
+    Attributes:
+        outputs: The network's, when it acted. It has one more row of time, for where the last moves led.
+        mask: The legal actions, in shape [time, environment, action].
+        action: A discrete action's number from 0. A continuous action, or one of several parts, has one more axis.
+        reward: In the environment's units, and clipped with `clip_rewards`.
+        terminal: Nothing follows this move.
+        truncated: What follows this move is not in the rollout, because of a time limit or the last row.
+        valid: Whether the move is learned from. It is false for a move from one episode into the next.
+        observation: A tensor on the device, in shape [time + 1, environment, *spaces.shape].
+    """
+
+    outputs: Array
     mask: Array
     action: Array
     reward: Array
-    terminal: Array  # nothing follows this move
-    truncated: Array  # what follows it is not in the rollout: a time limit, or the last row
-    valid: Array  # whether it is a transition at all, and is to be learned from
-    observation: Any  # a tensor on the device, with one more row like `outputs`
+    terminal: Array
+    truncated: Array
+    valid: Array
+    observation: Any
 
 
 class Episode(NamedTuple):

@@ -9,11 +9,12 @@ Schedule: TypeAlias = Callable[[int], float]
 
 
 def constant(value: float) -> Schedule:
+    """Returns a function of the step that always gives `value`."""
     return lambda step: value
 
 
 def piecewise(points: Sequence[tuple[int, float]]) -> Schedule:
-    """Straight lines between (step, value) points."""
+    """Returns a function of the step that joins `points`, which are (step, value) pairs, by straight lines."""
     steps = [step for step, _ in points]
     if not steps or any(later <= earlier for earlier, later in pairwise(steps)):
         raise ValueError("a schedule needs at least one point, and steps that rise")
@@ -31,12 +32,12 @@ def piecewise(points: Sequence[tuple[int, float]]) -> Schedule:
 
 
 def linear(start: float, end: float, steps: int) -> Schedule:
-    """Changes by the same amount at every step, and reaches `end` after `steps`."""
+    """Returns a function of the step that goes in a straight line from `start` to `end` over `steps`, then stays."""
     return piecewise([(0, start), (steps, end)])
 
 
 def exponential(start: float, end: float, steps: int) -> Schedule:
-    """Changes by the same factor at every step, and reaches `end` after `steps`."""
+    """Returns a function of the step that goes by equal factors from `start` to `end` over `steps`, then stays."""
     if start <= 0 or end <= 0 or steps <= 0:
         raise ValueError("an exponential schedule needs a start, an end and a length above zero")
     return lambda step: start * (end / start) ** (step / steps) if step < steps else end

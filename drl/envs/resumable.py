@@ -18,15 +18,19 @@ _ZERO_IN_A_FIRST_ROW = ("reward", "terminated", "truncated", "life_lost", "score
 
 
 class ResumableEnvs:
-    """Seeds a batch of environments and keeps its journal. Call `recv` first: the reset is already sent.
+    """Seeds a batch of environments, and keeps a journal of their actions from which a resumed run restores them.
 
-    An environment gets a fresh seed at the first end of an episode after `reseed_steps` steps of its own.
-    That bounds the journal, and so the time to resume, however long the run.
+    Call `recv` first: the reset is already sent.
 
-    Seeding an emulator stalls its batch, and seeding several on their threads takes no longer. So environments that
-    are due wait for each other, until they have lost `wait_steps` steps between them. All rows of a waiting
-    environment are marked `first`, so none is counted or learned from. A batch that can only be seeded as a whole
-    waits for all, however long that takes.
+    Args:
+        envs: One of drl's batches, such as `AtariVector` or `GymVector`.
+        rng: Draws the seeds.
+        reseed_steps: An environment gets a fresh seed at the first end of an episode after so many steps of its own.
+            That bounds the journal, and so the time to resume, however long the run.
+        wait_steps: Environments that are due for a seed wait for each other, until they have lost so many steps
+            between them. Seeding an emulator stalls its batch, and seeding several takes no longer. A waiting
+            environment's rows are marked `first`, so none is counted or learned from. A batch that can only be seeded
+            as a whole waits for all, however long that takes.
     """
 
     def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0, wait_steps: int = 0) -> None:

@@ -158,9 +158,10 @@ class Spaces:
         return arranged[0] if self._whole else np.concatenate(arranged, -1, dtype=np.float32)
 
     def split(self, observations: Any) -> Any:
-        """The parts of a batch of packed rows, in the space's own dicts and tuples. Other kinds pass through.
+        """Takes packed `observations` in shape [batch, byte] apart, into the space's own dicts and tuples.
 
-        Each is a view in shape [batch, *its entry in `shapes`]. Images of bytes are bytes, and the rest is float32.
+        Each part is a view in shape [batch, *its entry in `shapes`]. Images of bytes are bytes, and the rest is
+        float32. Observations of the other three kinds pass through unchanged.
         """
         if self.packing is None:
             return observations

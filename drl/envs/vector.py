@@ -60,7 +60,7 @@ class VectorEnv(ABC):
         """Between `recv` and `send`: each environment's next seeded reset starts from this."""
 
     def reset(self, seeds: Sequence[int] | Array) -> TimeStep:
-        """Starts a new episode everywhere, with one seed for each environment."""
+        """Starts a new episode everywhere, from `seeds` with an integer for each environment. Returns a `TimeStep`."""
         if self.restarting is not None:
             self.recv()
         self.send(self.idle_actions(), np.asarray(seeds))
@@ -75,11 +75,15 @@ class VectorEnv(ABC):
         return np.zeros(self.num_envs, bool) if self.latest is None else self.latest.last
 
     def step(self, actions: Sequence[int] | Array) -> TimeStep:
+        """Takes `actions`, with a row for each environment, and returns a `TimeStep`. It is `send` and then `recv`."""
         self.send(actions)
         return self.recv()
 
     def send(self, actions: Sequence[int] | Array, seeds: Array | None = None) -> None:
-        """An environment whose entry in `seeds` is not `NO_SEED` restarts from that seed, and takes no action."""
+        """Starts a step with `actions`, which has a row for each environment.
+
+        An environment whose entry in `seeds` is not `NO_SEED` (-1) restarts from that seed, and takes no action.
+        """
         if self.restarting is not None:
             raise RuntimeError("send was called twice without recv")
         actions = np.asarray(actions)
@@ -96,6 +100,7 @@ class VectorEnv(ABC):
         self.restarting = restarting
 
     def recv(self) -> TimeStep:
+        """Waits for the step that `send` started, and returns its `TimeStep`."""
         if self.restarting is None:
             raise RuntimeError("recv was called without send")
         first, self.restarting = self.restarting, None

@@ -8,7 +8,14 @@ from drl.envs.calls import EnvCall
 
 
 class Loop(Protocol):
-    """Iterating takes turns, and yields the episodes that ended in each. Between turns the state can be saved."""
+    """Joins an agent to its environments. Iterating takes turns, and yields the episodes that ended in each.
+
+    Between turns, `state_dict` gives all that a resume needs, and `load_state_dict` restores it.
+
+    Attributes:
+        steps: Environment steps so far.
+        updates: Gradient steps so far, or a classic agent's updates.
+    """
 
     steps: int
 

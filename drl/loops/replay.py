@@ -24,18 +24,20 @@ _FULL_CORRECTION = constant(1.0)
 
 
 class ReplayLoop:
-    """Serves groups of environments in turn, and yields the episodes that ended in each turn.
+    """The `Loop` of a replay agent. Each turn steps one group of environments, and takes the updates that are due.
 
     A group is always emulating between its turns, and on a GPU the updates run meanwhile. There are no
     threads or races: the order of operations, and so the result, is that of a serial program.
 
     Args:
-        groups: The environments. Their total number is the replay's `num_envs`.
-        importance_exponent: Of a prioritised replay's weights, at each environment step.
+        groups: A list of `ResumableEnvs`. Their total number of environments is the replay's `num_envs`.
+        agent: A `ReplayAgent`.
+        replay: The `Replay` that the loop fills and samples.
+        importance_exponent: Of a prioritised replay's weights, as a function of the environment steps. Default: 1.
         warmup_steps: Environment steps before the first update.
         update_every_steps: Environment steps for each gradient step.
         rng: For all of the agent's random numbers.
-        graphs: Capture the agent's `act` and `update`, which must then obey the rules of capture.
+        graphs: Captures the agent's `act` and `update`, which must then obey the rules of capture.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ from drl.runtime.capture import TAPE_BYTES, Capturer
 
 
 class RolloutLoop:
-    """Steps every environment once, learns if that filled the rollout, and yields the episodes that ended.
+    """The `Loop` of a rollout agent. Each turn steps every environment once, and learns if that filled the rollout.
 
     Groups are served in turn, so one emulates while the network runs on the next. Every action that is learned from
     was drawn from the weights that the learning starts with.
@@ -29,8 +29,16 @@ class RolloutLoop:
     A recurrent network's state goes from each step to the next through the host, and is in the rollout too. So each
     sequence is learned from with the state that it began with.
 
-    With `graphs`, the agent's network and loss must obey the rules of capture. `padded` minibatches are filled up
-    with rows of weight 0, since every new size needs a new graph. Batch statistics would count those rows.
+    Args:
+        groups: A list of `ResumableEnvs`. Their total number of environments is the rollout's `num_envs`.
+        agent: A `RolloutAgent`.
+        rollout: The `Rollout` that the loop fills.
+        epochs: Passes over each rollout.
+        minibatches: Gradient steps in each pass.
+        rng: For the actions, and the order of the minibatches.
+        graphs: Captures the agent's network and loss, which must then obey the rules of capture.
+        padded: Fills minibatches up with rows of weight 0, since every new size needs a new graph. Batch statistics
+            would count those rows.
     """
 
     def __init__(

@@ -12,9 +12,15 @@ from drl.memory.frames import as_words, empty_frames
 
 
 class FrameStack:
-    """Joins `depth` frames along their first axis, oldest first.
+    """Joins each environment's last few frames along their first axis, oldest first.
 
     An episode's first frame is repeated to fill the stack. The replay and `drl.make_env` do the same.
+
+    Args:
+        num_envs: The number of environments.
+        frame_shape, dtype: Of one frame, such as bytes in shape [1, 84, 84].
+        depth: The frames in a stack.
+        device: Where the stacks are kept.
     """
 
     def __init__(
@@ -32,7 +38,14 @@ class FrameStack:
         self.newest = self._frames[:, -1]
 
     def push(self, frames: Tensor, first: Tensor) -> Tensor:
-        """Returns the stacks, in a buffer that the next push overwrites."""
+        """Adds a frame to each stack. Returns the stacks, in a buffer that the next push overwrites.
+
+        Frames in shape [environment, 1, 84, 84] give stacks in shape [environment, depth, 84, 84].
+
+        Args:
+            frames: In shape [environment, *frame_shape].
+            first: Booleans in shape [environment], true where the frame opens an episode.
+        """
         if self._depth > 1:
             self._words[:, :-1] = torch.where(first.view(-1, 1, 1), as_words(frames).unsqueeze(1), self._words[:, 1:])
         self.newest.copy_(frames)

@@ -18,14 +18,25 @@ _MAX_REDRAWS = 1000
 
 
 class Replay:
-    """A ring of rows, one for each observation. The environments add theirs in a fixed order, all at once
-    or a group at a time, so an environment's next row is always `num_envs` further on.
+    """A replay buffer that stores each frame once, and builds frame stacks and n-step returns when it is sampled.
 
-    Frames live on `device`. The few bytes that go with each stay on the host, where drawing a batch is cheap
-    and overlaps with the emulators. So `sample_indices` and `describe` run on the host, and `gather` on the device.
+    It is a ring of rows, one for each observation. The environments add theirs in a fixed order, all at once or a
+    group at a time, so an environment's next row is always `num_envs` further on.
 
-    `num_actions` is the width of a mask. Each action is stored in `action_shape` and `action_dtype`, and is sampled
-    as int64 if it is whole numbers.
+    Args:
+        capacity: In rows, over all environments. It is rounded down to a multiple of `num_envs`.
+        frame_shape, dtype: Of what one step gives, such as bytes in shape [1, 84, 84].
+        num_actions: The width of an action mask.
+        action_shape, action_dtype: Of one stored action. Whole numbers are sampled as int64.
+        num_envs: The number of environments.
+        stack: The frames in an observation, joined along their first axis.
+        n_step: The most rewards that a transition sums.
+        gamma: The discount factor for each step.
+        clip_rewards: Stores rewards clipped to ±1.
+        priorities: A `Priorities` of the same capacity, for prioritised replay. By default sampling is uniform.
+        device: Where the frames live. The few bytes that go with each stay on the host, where drawing a batch is cheap
+            and overlaps with the emulators. So `sample_indices` and `describe` run on the host, and `gather` here.
+        rng: Draws the samples.
     """
 
     def __init__(
@@ -94,9 +105,11 @@ class Replay:
         return self.written >= (self._n_step + 2) * self._num_envs
 
     def add(self, step: TimeStep, frames: Tensor | None = None) -> tuple[Array, Array]:
-        """Stores the next environments' rows. `frames` is their observations, if those are on a GPU already.
+        """Stores the next environments' rows. Returns the rewards and the terminal flags as they were stored.
 
-        Returns the rewards and the terminal flags as they were stored, and so as they will be learned from.
+        Args:
+            step: A `TimeStep` of all the environments, or of the next group of them.
+            frames: The step's observations, if those are on a GPU already.
         """
         start, count = self.written % self.capacity, len(step.first)
         if start % self._num_envs + count > self._num_envs:
@@ -118,7 +131,7 @@ class Replay:
         return columns["reward"][rows], columns["terminal"][rows]
 
     def sample(self, count: int) -> Transitions[Tensor]:
-        """Random transitions, on the replay's device."""
+        """Returns `count` random `Transitions`, as tensors on the replay's device."""
         return self.gather(
             Transitions(*(torch.from_numpy(x).to(self.device) for x in self.describe(self.sample_indices(count))))
         )

@@ -14,11 +14,16 @@ from drl.memory.frames import BLOCK_BYTES, as_words, empty_frames
 
 
 class Rollout:
-    """A table of [time, environment]. Its last row gives the values to bootstrap from, and opens the next rollout.
+    """A rollout buffer in shape [time, environment]. Its last row is bootstrapped from, and opens the next rollout.
 
-    It is full after `steps` steps of each environment. With `wait_steps`, it then waits that long at most for
-    the episodes under way to end, so that returns can be whole. Episodes that begin meanwhile are left out:
-    keeping those that happen to end in time would favour short ones.
+    Args:
+        steps: It is full after so many steps of each environment.
+        num_envs: The number of environments.
+        observation_shape, dtype: Of one observation, as the network takes it.
+        wait_steps: Once full, it waits so many steps at most for the episodes under way to end, so that returns can be
+            whole. Episodes that begin meanwhile are left out, since keeping those that end would favour short ones.
+        clip_rewards: Stores rewards clipped to ±1.
+        device: Where the observations are kept.
     """
 
     def __init__(

@@ -17,12 +17,20 @@ from drl.ops.distributions import Distribution
 
 
 class ActorCriticNetwork(PolicyNetwork):
-    """Two linear heads. The critic's is on `critic_encoder` if there is one, and shares the actor's otherwise.
+    """An encoder with two linear heads: the actor's distribution over actions, and the critic's value.
 
-    `distribution` is the action space's. A Gaussian's standard deviations are learned, and alike in all states.
-    `recurrent` follows the encoder, and a critic's own encoder then needs a `critic_recurrent` of the same kind.
-    With `normalise_rewards` values are in units of `reward_scale(network)`. Without a `critic` they are all 0.
-    `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
+    Args:
+        encoder: The actor's hidden layers.
+        distribution: The action space's, from `spaces.actions.distribution()`.
+        initial_std: Of continuous actions, whose bounds count as -1 and 1. It is learned, and alike in all states.
+        critic: Without a critic, all values are 0.
+        critic_encoder: The critic's hidden layers. By default the critic shares the actor's.
+        recurrent: A `Recurrent` layer after the encoder.
+        critic_recurrent: One of the same kind, which a `critic_encoder` then needs.
+        observations: A `RunningMoments` that standardises the encoders' input.
+        normalise_rewards: The critic works in units of a typical return. `predict` converts to the environment's.
+        bias: Whether the heads have biases.
+        bfloat16: Runs the encoders in bfloat16, but only while the network's own `training` flag is set.
     """
 
     def __init__(

@@ -11,9 +11,11 @@ _SMALLEST_SIZE = 1e-18  # its square is about the least that float32 holds
 
 
 class RunningMoments(nn.Module):
-    """The mean and variance of all that it has observed. Calling it standardises its input.
+    """A module that keeps a running mean and variance. Calling it standardises its input, and clips that to ±10.
 
-    With a `packing`, inputs are packed rows whose first `shape[0]` floats are standardised. The rest stays as it is.
+    Args:
+        shape: Of one sample.
+        packing: With `Spaces.packing`, inputs are packed rows. Only their first `shape[0]` floats are standardised.
     """
 
     mean: Tensor
@@ -41,7 +43,10 @@ class RunningMoments(nn.Module):
         return ((values - self.mean) * (self.variance + 1e-8).rsqrt()).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
     def observe(self, batch: Tensor) -> None:
-        """Under torchrun it takes in the batches of all ranks, so each must call it equally often."""
+        """Adds a `batch` in shape [batch, *shape] to the statistics.
+
+        Under torchrun it takes in the batches of all ranks, so each must call it equally often.
+        """
         batch = self._measurements(batch)
         mean = batch.mean(0)
         count, mean, variance = ranks.team.pool(len(batch), mean, (batch - mean).square().mean(0))

@@ -15,7 +15,7 @@ from drl.core.records import State
 
 
 class Optimizer(ABC):
-    """A step is `optimizer.step(optimizer.gradients(loss))`.
+    """The base of drl's optimisers, which can be captured. A step is `optimizer.step(optimizer.gradients(loss))`.
 
     Args:
         parameters: Those that do not require a gradient at this point are left out.
@@ -30,14 +30,15 @@ class Optimizer(ABC):
         self._slots: dict[str, list[Tensor]] = {}
 
     def set_learning_rate(self, learning_rate: float) -> None:
+        """Sets the `learning_rate` of later steps, captured ones included."""
         if learning_rate != self.learning_rate:
             self.learning_rate = learning_rate
             self._rate.fill_(learning_rate)
 
     def gradients(self, losses: Tensor, weights: Tensor | None = None) -> list[Tensor]:
-        """Of the sum of `losses`, each times its entry in `weights`, for this optimiser's parameters only.
+        """Returns each parameter's gradient of the sum of `losses`, each loss times its entry in `weights`.
 
-        Each has its parameter's memory layout, which fused kernels need.
+        `weights` has the shape of `losses`. Each gradient has its parameter's memory layout, which fused kernels need.
         """
         backward(losses, weights, self.parameters)
         gradients = []
@@ -47,7 +48,8 @@ class Optimizer(ABC):
         return gradients
 
     @abstractmethod
-    def step(self, gradients: list[Tensor]) -> None: ...
+    def step(self, gradients: list[Tensor]) -> None:
+        """Updates the parameters in place, from `gradients` in the same order."""
 
     def state_dict(self) -> State:
         return {name: {str(i): slot for i, slot in enumerate(slots)} for name, slots in self._slots.items()}
@@ -67,7 +69,7 @@ class Optimizer(ABC):
 
 
 class SGD(Optimizer):
-    """Plain gradient descent, with no momentum."""
+    """Plain gradient descent, with no momentum. `parameters`, `learning_rate` and `weight_decay` are `Optimizer`'s."""
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor]) -> None:
@@ -75,7 +77,12 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """PyTorch's fused Adam. `eps`, `betas` and `weight_decay` are as in `torch.optim.Adam`."""
+    """PyTorch's fused Adam.
+
+    Args:
+        parameters, learning_rate: As in `Optimizer`.
+        eps, betas, weight_decay: As in `torch.optim.Adam`.
+    """
 
     _decouples_decay = False
 
@@ -108,7 +115,12 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """As `torch.optim.AdamW`: each step shrinks the weights by the share `learning_rate * weight_decay`."""
+    """Adam with decoupled weight decay, as in `torch.optim.AdamW`.
+
+    Args:
+        parameters, learning_rate, eps, betas: As in `Adam`.
+        weight_decay: Each step shrinks the weights by the share `learning_rate * weight_decay`.
+    """
 
     _decouples_decay = True
 
@@ -128,6 +140,9 @@ class RAdam(Adam):
     """Adam at a rate that starts low, while its variances rest on few samples (Liu et al., 2020).
 
     It stands still for the first five steps or so, where the paper takes steps of plain momentum.
+
+    Args:
+        parameters, learning_rate, eps, betas, weight_decay: As in `Adam`.
     """
 
     def _rate_at(self, steps: Tensor) -> Tensor:
@@ -138,8 +153,13 @@ class RAdam(Adam):
 
 
 class RMSProp(Optimizer):
-    """TensorFlow's, which published A2C uses. Unlike PyTorch's, it starts its mean squares at 1, and adds `eps`
-    inside the square root."""
+    """TensorFlow's RMSProp, which published A2C uses. Unlike PyTorch's, it starts its mean squares at 1.
+
+    Args:
+        parameters, learning_rate, weight_decay: As in `Optimizer`.
+        eps: Added inside the square root. PyTorch adds it outside.
+        decay: Of the running mean of squared gradients, at each step.
+    """
 
     def __init__(
         self,
@@ -173,7 +193,11 @@ class RMSProp(Optimizer):
 
 
 class CentredRMSProp(RMSProp):
-    """The 2015 DQN paper's. It divides by the gradients' standard deviation, and starts both moments at 0."""
+    """The 2015 DQN paper's RMSProp. It divides by the gradients' standard deviation, and starts both moments at 0.
+
+    Args:
+        parameters, learning_rate, eps, decay, weight_decay: As in `RMSProp`.
+    """
 
     def __init__(
         self,

@@ -14,15 +14,22 @@ from drl.ops.masks import masked
 
 
 class QNetwork(PolicyNetwork):
-    """An encoder and one linear layer, whose initial weights are PyTorch's times `head_scale`.
+    """An encoder and one linear layer. Calling it gives Q-values in the environment's units, in shape [batch, action].
 
-    `returns` says what that layer's outputs stand for. By default they are the values themselves.
     Over `OneHot`, with no bias and a `head_scale` of 0, it is a Q-table of zeros.
-    The layer may work in other units than the environment's, and `forward` converts. With `normalise_rewards` they
-    are a typical return, which PQN measures. With `has_unit` they are `unit`, a typical reward, which DQN measures.
-    `recurrent` goes between the two.
-    `observations` standardises the encoder's input.
-    `bfloat16` applies only while the network's own `training` flag is set: see `Modes`.
+
+    Args:
+        encoder: The hidden layers.
+        num_actions: The number of discrete actions.
+        returns: What the last layer's outputs stand for, such as a `QuantileHead`. By default they are the values.
+        recurrent: A `Recurrent` layer between the encoder and the last layer.
+        observations: A `RunningMoments` that standardises the encoder's input.
+        dueling: Makes the last layer a dueling head.
+        bias: Whether the last layer has a bias.
+        head_scale: Multiplies PyTorch's initial weights in the last layer.
+        normalise_rewards: The last layer works in units of a typical return, which PQN measures.
+        has_unit: The last layer works in units of `unit`, a typical reward, which DQN measures.
+        bfloat16: Runs the encoder in bfloat16, but only while the network's own `training` flag is set.
     """
 
     output_names: tuple[str, ...] = ("action", "value", "q_values")

@@ -13,9 +13,12 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class TargetNetwork(Generic[Network]):
-    """Each `sync` moves the copy by `mix` towards the original: 1 is a hard copy, less is Polyak averaging.
+    """A lagging copy of a network, in evaluation mode. Calling it runs the copy.
 
-    The copy is in evaluation mode. Buffers, such as batch normalisation's statistics, are always copied whole.
+    Args:
+        online: The network to follow.
+        mix: The share of the way that each `sync` moves the copy. 1 is a hard copy, and less is Polyak averaging.
+            Buffers, such as batch normalisation's statistics, are always copied whole.
     """
 
     def __init__(self, online: Network, mix: float = 1.0) -> None:
@@ -32,7 +35,7 @@ class TargetNetwork(Generic[Network]):
 
     @torch.no_grad()
     def sync(self) -> None:
-        """Writes in place, so that captured graphs see the new weights."""
+        """Moves the copy towards the online network. It writes in place, so captured graphs see the new weights."""
         ours: list[Tensor] = list(self.network.parameters())
         theirs: list[Tensor] = list(self.online.parameters())
         if self.mix == 1:

@@ -13,7 +13,14 @@ def masked(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def epsilon_greedy(greedy: Array, mask: Array, epsilon: float, rng: np.random.Generator) -> Array:
-    """Swaps each greedy action, with probability `epsilon`, for a uniformly random legal one."""
+    """Swaps some greedy actions for uniformly random legal ones. Returns the actions, in shape [batch].
+
+    Args:
+        greedy: The best actions, in shape [batch].
+        mask: Booleans for the legal actions, in shape [batch, action].
+        epsilon: The probability of each swap.
+        rng: A NumPy generator.
+    """
     explores = rng.random(len(greedy)) < epsilon
     if not any_true(explores):
         return greedy

@@ -62,14 +62,26 @@ def _unusual_variant(game: str, **asked: int | None) -> dict[str, int]:
 
 
 class AtariVector(VectorEnv):
-    """Emulators of one game, which run on their own threads between `send` and `recv`.
+    """Emulators of one Atari game, which run on their own threads between `send` and `recv`.
 
-    Each step gives one 84×84 grey frame, in shape [1, 84, 84], and the real reward. With `colour` it is the
-    whole screen in RGB, for people to watch. With `obs_type="ram"` it is the console's 128 bytes.
-    `frame_stack` of them make an observation: by default 4 frames, or 1 of RAM. `repeat_action_probability` and
-    `life_loss_ends_episode` default to the protocol's.
+    A step is 4 emulator frames. It gives one grey frame in shape [1, 84, 84], and the unclipped reward. The step after
+    an episode's last ignores its action, and starts a new episode.
 
     ALE's vector environment has no RAM, `mode` or `difficulty`. With those the emulators run in turn, in `recv`.
+
+    Args:
+        game: The ROM's name, such as "space_invaders".
+        num_envs: The number of emulators, up to 1,024.
+        protocol: "sticky" has sticky actions. "classic" has no-op starts, FIRE pressed for you, and lives as episodes.
+        full_action_space: All 18 actions, in place of the game's own.
+        mode, difficulty: A variant of the game.
+        obs_type: With "ram", a step gives the console's 128 bytes.
+        frame_stack: How many steps' frames the network sees: by default 4, or 1 of RAM. `FrameStack` joins them.
+        repeat_action_probability: Of sticky actions. The default is the protocol's.
+        life_loss_ends_episode: Whether a lost life sets `TimeStep.life_lost`. The default is the protocol's.
+        max_episode_steps: Truncates each game after this many steps. The default is 27,000.
+        threads: For the emulators.
+        colour: A step gives the whole screen in RGB, for people to watch.
     """
 
     def __init__(
@@ -189,9 +201,15 @@ class AtariVector(VectorEnv):
 
 
 class AtariEnv(gym.Env[Array, int]):
-    """One preprocessed game as a Gymnasium environment: 84×84 grey frames, whole games and real rewards.
+    """One preprocessed Atari game as a Gymnasium environment, with whole games and unclipped rewards.
 
-    It takes `AtariVector`'s options. `drl.make_env` adds the stack of frames. `info` has the `lives` that are left.
+    An observation is one grey frame in shape [84, 84], and `drl.make_env` adds the stack of frames. `info["lives"]`
+    has the lives that are left.
+
+    Args:
+        game: The ROM's name, such as "space_invaders".
+        render_mode: With "rgb_array", `render` gives the screen in colour.
+        options: Keywords of `AtariVector`.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60 // FRAMES_PER_STEP}

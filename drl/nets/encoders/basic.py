@@ -13,9 +13,16 @@ _NATURE_SMALLEST_SIDE = 36  # the Nature CNN reduces this to a single pixel
 
 
 class Encoder(nn.Module):
-    """Maps a batch of observations to `features` numbers each.
+    """A PyTorch module whose `forward` maps observations in shape [batch, *spaces.shape] to [batch, features].
 
-    A user's subclass runs eagerly, unless it sets `capturable = True` and obeys the rules of capture.
+    Subclass it for the setting `network`. The trainer builds your class with one argument, the environment's `Spaces`,
+    and adds the heads. Images come as [batch, channel, height, width], and bytes stay bytes. A Dict or Tuple with an
+    image comes as a dict or tuple of batches, in `spaces.shapes`.
+
+    Your subclass runs eagerly, unless it sets `capturable = True` and obeys the rules of capture.
+
+    Attributes:
+        features: The width of the output. Set it in `__init__`.
     """
 
     features: int
@@ -33,7 +40,7 @@ class OneHot(Encoder):
 
 
 class Flatten(Encoder):
-    """The observation itself, as a vector multiplied by `scale`."""
+    """An encoder with no weights. It flattens each observation of that `shape`, and multiplies it by `scale`."""
 
     def __init__(self, shape: Sequence[int], scale: float = 1.0) -> None:
         super().__init__()
@@ -47,7 +54,14 @@ class Flatten(Encoder):
 
 
 class MLP(Encoder):
-    """Hidden layers on top of another encoder, with ReLU or else tanh."""
+    """An encoder of fully connected layers on top of another encoder.
+
+    Args:
+        inputs: The encoder before the layers, such as `Flatten` or `ConvEncoder`.
+        hidden: The width of each layer.
+        layer_norm: Adds LayerNorm before each activation.
+        tanh: Uses tanh in place of ReLU.
+    """
 
     def __init__(self, inputs: Encoder, hidden: Sequence[int], layer_norm: bool = False, tanh: bool = False) -> None:
         super().__init__()
@@ -66,10 +80,16 @@ class MLP(Encoder):
 
 
 class ConvEncoder(Encoder):
-    """The three convolutions of the 2015 DQN paper, over [channels, height, width] images.
+    """The three convolutions of the 2015 DQN paper. `MLP(ConvEncoder((4, 84, 84)), [512])` is its whole encoder.
 
-    Images with a side under 36 pixels would vanish in them, and get padded 3×3 convolutions instead.
-    `MLP(ConvEncoder((4, 84, 84)), [512])` is the paper's whole encoder.
+    Images with a side under 36 pixels would vanish in those, and get padded 3×3 convolutions instead.
+
+    Args:
+        shape: Of one image, as [channel, height, width].
+        channels: The output channels of each convolution.
+        scale: Multiplies the pixels.
+        centred: Gives the first filters a mean of zero and 4 times the gain, so a plain background adds nothing.
+        layer_norm: Adds LayerNorm over each pixel's channels, after each convolution.
     """
 
     def __init__(
