@@ -196,6 +196,6 @@ def shortened(line):
     if line.startswith("drl eval"):
         return ["--episodes", "1"]
     slow = line.startswith("drl train") and any(
-        name in line for name in ("dqn", "ppo", "pong", "Bicycle", "MountainCar")
+        name in line for name in ("dqn", "ppo", "reinforce", "pong", "Bicycle", "MountainCar")
     )
     return ["--steps", "1200", "--set", "eval.episodes=1"] if slow else []

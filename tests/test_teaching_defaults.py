@@ -45,3 +45,10 @@ def test_an_agent_that_is_still_lost_says_so(capsys, recipe, size):
 def test_the_reason_fits_and_a_sound_run_gets_none(capsys, recipe, layout, settings, expected):
     Path("maze.txt").write_text(layout)
     assert expected in last_words(capsys, recipe, "maze.txt", steps=20_000, set=settings)[1]
+
+
+def test_reinforce_learns_the_robots_values_and_its_best_move_in_every_cell():
+    run = drl.train("reinforce", "drl/RobotMaze-v0", quiet=True)
+    policy = drl.load(run)
+    assert [policy.value(6), policy.value(7)] == pytest.approx([62, 90], abs=4)
+    assert drl.show(run).endswith("v  >  v\nv  X  v\n>  >  G")
