@@ -12,6 +12,7 @@ from drl.algorithms.starting_point import StartingPoint
 from drl.core.errors import UserError
 from drl.policies.policy import Policy
 from drl.storage.folder import RunFolder
+from drl.storage.pretrained import advice_for_missing_policy
 from drl.storage.trees import read_tree
 
 
@@ -34,7 +35,7 @@ def read_start(given: Policy | str | os.PathLike[str]) -> StartingPoint:
     else:
         folder = RunFolder(given)
         if not (file := folder.policy if folder.path.is_dir() else folder.path).is_file():
-            raise UserError(f"init_from: there is no policy at {file}. Give a run's folder, or a .safetensors file.")
+            raise UserError(f"init_from: there is no policy at {file}. {advice_for_missing_policy(file)}")
         tree = read_tree(file, "policy")
     return StartingPoint(name_of_start(given), tree, validate_saved(tree["config"]).model_dump())
 

@@ -25,6 +25,7 @@ from drl.nets import Memory, PolicyNetwork
 from drl.ops.masks import epsilon_greedy
 from drl.policies.batches import as_array, read_masks, read_parts
 from drl.storage.folder import RunFolder
+from drl.storage.pretrained import advice_for_missing_policy
 from drl.storage.trees import read_tree, write_tree
 
 # A large batch goes through the network in pieces, which bounds the memory that its activations take.
@@ -274,6 +275,6 @@ class Policy:
         folder = RunFolder(path)
         file = folder.policy if folder.path.is_dir() else folder.path
         if not file.is_file():
-            raise UserError(f"There is no policy at {file}. Give a run's folder, or a .safetensors file.")
+            raise UserError(f"There is no policy at {file}. {advice_for_missing_policy(file)}")
         with parts_of(file.parent):
             return cls.from_tree(read_tree(file, "policy"), device)
