@@ -14,6 +14,7 @@ from toy_envs import Tagged
 
 import drl
 from drl.algorithms import replay as assembly
+from drl.core.records import TimeStep
 from drl.envs import GymVector
 from drl.memory import FrameStack, Priorities, Replay, replay
 
@@ -177,6 +178,14 @@ def test_a_finished_run_frees_its_replay_without_waiting_for_the_collector(monke
         assert [replay() for replay in replays] == [None]
     finally:
         gc.enable()
+
+
+def test_the_few_transitions_among_idle_rows_are_found():
+    memory, nothing = Replay(4000, (1,), np.float32, 1, num_envs=1000), np.zeros(1000)
+    for turn in range(4):
+        observations, first = np.arange(1000, dtype=np.float32)[:, None], (np.arange(1000) != 7) | (turn == 0)
+        memory.add(TimeStep(observations, True, nothing, nothing, first, *[nothing > 0] * 3, nothing, nothing))
+    assert memory.sample(64).observation.unique().tolist() == [7]
 
 
 def test_misuse_is_explained():

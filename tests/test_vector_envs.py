@@ -1,6 +1,7 @@
 """Gymnasium's vector environments, in each autoreset mode, against a twin that steps single environments."""
 
 from contextlib import closing
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -147,6 +148,34 @@ def test_members_in_other_processes(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_reseeding_waits_for_whole_episodes(mode):
     seen = episodes_seen(find_env(lambda: Native(mode)), turns=60, reseed_steps=6)
+    assert seen == {key: twins_episode(*key) for key in seen}
+    assert len(seen) > 24
+
+
+@pytest.mark.parametrize("mode", [NEXT, SAME])
+def test_no_member_idles_while_a_long_episode_holds_up_the_new_seed(mode):
+    """Blank rows would take the place of experience in a replay."""
+
+    def uneven():
+        games = [partial(gym.make, "MountainCar-v0", max_episode_steps=limit) for limit in (3, 3, 50)]
+        return SyncVectorEnv(games, autoreset_mode=mode)
+
+    steps, lengths = 0, set()
+    with closing(ResumableEnvs(find_env(uneven).vector(SIZE), np.random.default_rng(0), 1)) as group:
+        first_seeds = group.state_dict()["seeds"]
+        for _ in range(110):
+            steps, step = steps + group.steps_under_way, group.recv()
+            lengths |= set(step.length[step.last].tolist())
+            group.send(group.envs.idle_actions())
+        assert (group.state_dict()["seeds"] != first_seeds).all()
+    assert steps > 0.8 * 110 * SIZE
+    assert lengths == {3, 50}
+
+
+def test_the_mode_is_the_batchs_own_though_another_has_written_to_its_metadata():
+    vector = members(SAME)
+    vector.metadata["autoreset_mode"] = NEXT
+    seen = episodes_seen(find_env(vector))
     assert seen == {key: twins_episode(*key) for key in seen}
     assert len(seen) > 24
 

@@ -29,8 +29,11 @@ class ResumableEnvs:
             That bounds the journal, and so the time to resume, however long the run.
         wait_steps: Environments that are due for a seed wait for each other, until they have lost so many steps
             between them. Seeding an emulator stalls its batch, and seeding several takes no longer. A waiting
-            environment's rows are marked `first`, so none is counted or learned from. A batch that can only be seeded
-            as a whole waits for all, however long that takes.
+            environment's rows are marked `first`, so none is counted or learned from.
+
+    A batch that can only be seeded as a whole waits until each member has ended an episode. That may take long, and
+    blank rows would push the experience out of a replay. So its members play on as usual, and the seed cuts those later
+    episodes like a time limit, but with no score.
     """
 
     def __init__(self, envs: VectorEnv, rng: np.random.Generator, reseed_steps: int = 0, wait_steps: int = 0) -> None:
@@ -52,12 +55,16 @@ class ResumableEnvs:
     def steps_under_way(self) -> int:
         """How many of the rows that `recv` will give are real steps, not openings of episodes."""
         assert self.envs.restarting is not None
-        first = self.envs.restarting | self._waiting if self._steps_waited else self.envs.restarting
+        first = self.envs.restarting | self._waiting if self._has_blank_rows else self.envs.restarting
         return self.envs.num_envs - int(np.count_nonzero(first))
+
+    @property
+    def _has_blank_rows(self) -> bool:
+        return self._steps_waited > 0 and not self.envs.seeds_together
 
     def recv(self) -> TimeStep:
         step = self.envs.recv()
-        if not self._steps_waited:
+        if not self._has_blank_rows:
             return step
         blanked = {name: getattr(step, name) * ~self._waiting for name in _ZERO_IN_A_FIRST_ROW}
         return step._replace(first=step.first | self._waiting, **blanked)

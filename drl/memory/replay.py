@@ -14,7 +14,7 @@ from drl.memory.frames import BLOCK_BYTES, as_words, empty_frames
 from drl.memory.priorities import Priorities
 from drl.ops.returns import n_step_return
 
-_MAX_REDRAWS = 1000
+_MAX_REDRAWS = 100
 
 
 class Replay:
@@ -180,11 +180,14 @@ class Replay:
             self._rank(self.priorities, range(oldest, newest))
             return oldest + (self.priorities.draw(count, self.rng) - oldest) % self.capacity
         starts = self.rng.integers(oldest, newest, count)
-        for _ in range(_MAX_REDRAWS):  # at most every other row is final, so this soon ends
+        for _ in range(_MAX_REDRAWS):  # as a rule at most every other row is final, so this soon ends
             if not any_true(final := self._is_final(starts)):
                 return starts
             starts[final] = self.rng.integers(oldest, newest, np.count_nonzero(final))
-        raise ValueError("nothing to sample: nearly every row is marked as the first of an episode")
+        # Nearly all members of a vector environment are idle, as they wait for a reset.
+        if not len(usable := oldest + np.flatnonzero(~self._is_final(np.arange(oldest, newest)))):
+            raise ValueError("nothing to sample: every row is marked as the first of an episode")
+        return self.rng.choice(usable, count)
 
     def reprioritise(self, starts: Array, errors: Array) -> None:
         """Those that have left the replay since they were chosen are passed over."""

@@ -34,8 +34,11 @@ class Batch(gym.Env[Any, Any]):
         self.has_members = isinstance(self.core, SyncVectorEnv | AsyncVectorEnv)
         self.members: list[Env] = self.core.envs if isinstance(self.core, SyncVectorEnv) else []
         self.declares_mode = "autoreset_mode" in vector.metadata
+        declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        if self.has_members and vector.metadata is self.core.metadata:
+            declared = self.core.autoreset_mode  # older Gymnasiums share one dict between all batches of a class
         try:
-            self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+            self.mode = AutoresetMode(declared)
         except ValueError as error:
             raise UserError(f"In the metadata of {self.name}, {error}.") from None
         self.can_reset_some = self.has_members or self.mode == AutoresetMode.DISABLED
