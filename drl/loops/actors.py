@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from drl.agents.agent import Agent
 from drl.core.records import Episode, Progress, State, TimeStep
 from drl.envs import ResumableEnvs
 from drl.envs.calls import EnvCall
@@ -70,3 +71,50 @@ class Actors(list[Actor]):
         for done, _ in enumerate(zip_longest(*replays), 1):
             if progress:
                 progress(done, longest)
+
+
+class ActorLoop:
+    """The base of both loops. Its `Actors` call `act` through the `capturer`."""
+
+    def __init__(
+        self,
+        groups: Sequence[ResumableEnvs],
+        agent: Agent,
+        act: Callable[..., Tensor],
+        capturer: Capturer,
+        rng: np.random.Generator,
+    ) -> None:
+        self.agent, self.capturer, self._rng = agent, capturer, rng
+        self.steps = self.updates = 0
+        self.in_environment = False
+        self._actors = Actors(groups, act, capturer)
+
+    def take_metrics(self, peek: bool = False) -> dict[str, float]:
+        return self.agent.peek_metrics(self.steps) if peek else self.agent.take_metrics(self.steps)
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        return self._actors.call(call)
+
+    @property
+    def not_restored(self) -> int:
+        return self._actors.not_restored
+
+    def close(self) -> None:
+        """Frees the graphs, and lets go of the replay or rollout, now and not at some later garbage collection."""
+        self.capturer.close()
+        self._actors.close()
+
+    def state_dict(self) -> State:
+        return {
+            "steps": self.steps,
+            "updates": self.updates,
+            "rng": self._rng.bit_generator.state,
+            "agent": self.agent.state_dict(),
+            **self._actors.state_dict(),
+        }
+
+    def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
+        self.steps, self.updates = state["steps"], state["updates"]
+        self._rng.bit_generator.state = state["rng"]
+        self.agent.load_state_dict(state["agent"])
+        self._actors.load_state_dict(state, progress)

@@ -1,7 +1,6 @@
 """The loop of agents that learn from a replay."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,8 +10,7 @@ from drl.core.errors import UserError
 from drl.core.records import Array, Episode, Progress, State, Transitions
 from drl.core.schedules import Schedule, constant
 from drl.envs import ResumableEnvs
-from drl.envs.calls import EnvCall
-from drl.loops.actors import Actor, Actors
+from drl.loops.actors import Actor, ActorLoop
 from drl.memory import Replay
 from drl.runtime.capture import Capturer
 
@@ -23,7 +21,7 @@ _BURST_SAMPLES = 1024
 _FULL_CORRECTION = constant(1.0)
 
 
-class ReplayLoop:
+class ReplayLoop(ActorLoop):
     """The `Loop` of a replay agent. Each turn steps one group of environments, and takes the updates that are due.
 
     A group is always emulating between its turns, and on a GPU the updates run meanwhile. There are no
@@ -40,6 +38,8 @@ class ReplayLoop:
         graphs: Captures the agent's `act` and `update`, which must then obey the rules of capture.
     """
 
+    agent: ReplayAgent
+
     def __init__(
         self,
         groups: Sequence[ResumableEnvs],
@@ -52,20 +52,16 @@ class ReplayLoop:
         rng: np.random.Generator,
         graphs: bool = True,
     ) -> None:
-        self.agent, self.replay = agent, replay
-        self.steps = self.updates = self._turns = 0
+        super().__init__(groups, agent, agent.act, Capturer(agent.device, graphs, agent.tape_bytes), rng)
+        self.replay, self._turns = replay, 0
         self._importance_exponent = importance_exponent
         self._warmup_steps = warmup_steps
         self._update_every_steps = update_every_steps
-        self._rng = rng
         self._longest_burst = max(1, min(_BURST_UPDATES, _BURST_SAMPLES // agent.batch_size))
         self._replay_on_device = replay.device.type == agent.device.type
-        self.capturer = Capturer(agent.device, graphs, agent.tape_bytes)
-        self._actors = Actors(groups, agent.act, self.capturer)
         self._learn = self.capturer(self._update_from)
         self._draws_to_act = True  # until a turn shows otherwise
         self._keywords: list[str] = []  # what the agent's update takes beside the transitions
-        self.in_environment = False
         self._unranked: dict[str, Array] = {}  # the latest burst's starts and, once they are read, its errors
 
     def __iter__(self) -> Iterator[list[Episode]]:
@@ -157,37 +153,11 @@ class ReplayLoop:
             self._unranked["errors"] = self._learn.result()
         return self._unranked
 
-    def take_metrics(self, peek: bool = False) -> dict[str, float]:
-        return self.agent.peek_metrics(self.steps) if peek else self.agent.take_metrics(self.steps)
-
-    def call_envs(self, call: EnvCall) -> list[Any]:
-        return self._actors.call(call)
-
-    @property
-    def not_restored(self) -> int:
-        return self._actors.not_restored
-
-    def close(self) -> None:
-        """Frees the graphs, and lets go of the replay, now and not at some later garbage collection."""
-        self.capturer.close()
-        self._actors.close()
-
     def state_dict(self) -> State:
-        return {
-            "steps": self.steps,
-            "updates": self.updates,
-            "turns": self._turns,
-            "rng": self._rng.bit_generator.state,
-            "agent": self.agent.state_dict(),
-            "replay": self.replay.state_dict(),
-            **({"unranked": self._read_errors()} if self._unranked else {}),
-            **self._actors.state_dict(),
-        }
+        unranked = {"unranked": self._read_errors()} if self._unranked else {}
+        return super().state_dict() | {"turns": self._turns, "replay": self.replay.state_dict(), **unranked}
 
     def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
-        self.steps, self.updates = state["steps"], state["updates"]
         self._turns, self._unranked = state["turns"], state.get("unranked", {})
-        self._rng.bit_generator.state = state["rng"]
-        self.agent.load_state_dict(state["agent"])
         self.replay.load_state_dict(state["replay"])
-        self._actors.load_state_dict(state, progress)
+        super().load_state_dict(state, progress)

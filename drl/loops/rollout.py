@@ -11,8 +11,7 @@ from drl.agents import RolloutAgent
 from drl.core.errors import UserError
 from drl.core.records import Array, Episode, Progress, State
 from drl.envs import ResumableEnvs
-from drl.envs.calls import EnvCall
-from drl.loops.actors import Actor, Actors
+from drl.loops.actors import Actor, ActorLoop
 from drl.memory import Rollout
 from drl.memory.sequences import draw_sequences
 from drl.nets.recurrent import Memory
@@ -20,7 +19,7 @@ from drl.runtime import ranks
 from drl.runtime.capture import TAPE_BYTES, Capturer
 
 
-class RolloutLoop:
+class RolloutLoop(ActorLoop):
     """The `Loop` of a rollout agent. Each turn steps every environment once, and learns if that filled the rollout.
 
     Groups are served in turn, so one emulates while the network runs on the next. Every action that is learned from
@@ -41,6 +40,8 @@ class RolloutLoop:
             would count those rows.
     """
 
+    agent: RolloutAgent
+
     def __init__(
         self,
         groups: Sequence[ResumableEnvs],
@@ -53,14 +54,11 @@ class RolloutLoop:
         graphs: bool = True,
         padded: bool = True,
     ) -> None:
-        self.agent, self.rollout = agent, rollout
-        self.steps = self.updates = 0
-        self.in_environment = False
-        self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
-        self._rng, self._lanes = rng, groups[0].envs.lanes
         # Sequences are many small calls however large they are, so a larger tape still pays.
-        self.capturer = Capturer(agent.device, graphs, TAPE_BYTES * (3 if agent.network.state_size else 1))
-        self._actors = Actors(groups, agent.forward, self.capturer)
+        capturer = Capturer(agent.device, graphs, TAPE_BYTES * (3 if agent.network.state_size else 1))
+        super().__init__(groups, agent, agent.forward, capturer, rng)
+        self.rollout, self._lanes = rollout, groups[0].envs.lanes
+        self._epochs, self._minibatches, self._padded = epochs, minibatches, padded
         self._state_size = agent.network.state_size
         self._states = np.zeros((rollout.num_envs, self._state_size), np.float32)  # after the latest observations
         self._column_names: list[str] = []
@@ -165,38 +163,14 @@ class RolloutLoop:
             columns["memory"] = Memory(*tensors[len(columns) :])
         self.agent.update(self.rollout.gather(cells), weights, **columns)
 
-    def take_metrics(self, peek: bool = False) -> dict[str, float]:
-        return self.agent.peek_metrics(self.steps) if peek else self.agent.take_metrics(self.steps)
-
-    def call_envs(self, call: EnvCall) -> list[Any]:
-        return self._actors.call(call)
-
-    @property
-    def not_restored(self) -> int:
-        return self._actors.not_restored
-
-    def close(self) -> None:
-        self.capturer.close()
-        self._actors.close()
-
     def state_dict(self) -> State:
-        return {
-            "steps": self.steps,
-            "updates": self.updates,
-            "rng": self._rng.bit_generator.state,
-            "agent": self.agent.state_dict(),
-            "rollout": self.rollout.state_dict(),
-            **({"states": self._states.copy()} if self._state_size else {}),
-            **self._actors.state_dict(),
-        }
+        states = {"states": self._states.copy()} if self._state_size else {}
+        return super().state_dict() | {"rollout": self.rollout.state_dict(), **states}
 
     def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
-        self.steps, self.updates = state["steps"], state["updates"]
-        self._rng.bit_generator.state = state["rng"]
-        self.agent.load_state_dict(state["agent"])
         self.rollout.load_state_dict(state["rollout"])
         self._states[:] = state.get("states", 0)
-        self._actors.load_state_dict(state, progress)
+        super().load_state_dict(state, progress)
 
 
 def _column(name: str, rows: Array | Tensor, count: int) -> Array:
