@@ -16,6 +16,7 @@ import drl
 from drl import nets
 from drl.agents import SAC, TD3
 from drl.core.records import Transitions
+from drl.envs.actions import read_actions
 from drl.ops.squashing import squashed_gaussian
 
 both = pytest.mark.parametrize("recipe", CONTINUOUS_RECIPES)
@@ -244,6 +245,17 @@ def test_the_warm_up_is_uniform_and_every_stored_action_is_within_bounds(recipe)
     assert stored[4:80].std() == pytest.approx(3**-0.5, abs=0.1)
 
 
+@pytest.mark.parametrize("space", [spaces.Box(40_000, 60_000, (2,), np.float16), spaces.Box(40_000, 60_000, ())])
+def test_an_action_is_an_array_of_the_spaces_type_and_zero_is_its_middle(space):
+    (action,) = read_actions(space).for_env(np.zeros((1, space.low.size), np.float32))
+    assert (type(action), action.dtype, action.shape) == (np.ndarray, space.dtype, space.shape)
+    assert action == pytest.approx(50_000, rel=1e-3)
+
+
+class Handless(Loop):
+    action_space = spaces.Box(-1, 1, (0,))
+
+
 class Unbounded(Loop):
     action_space = spaces.Box(np.float32([-1, 0]), np.float32([1, np.inf]))
 
@@ -253,6 +265,7 @@ class Unbounded(Loop):
     [
         ("sac", "CartPole-v1", {}, r"sac needs continuous actions.*Use dqn or ppo"),
         ("td3", Unbounded, {}, r"td3 needs actions with finite bounds.*use ppo"),
+        ("sac", Handless, {}, r"shape \(0,\) holds no numbers"),
         ("dqn", "Pendulum-v1", {}, r"continuous actions: sac, td3"),
         ("td3", "Pendulum-v1", {"eval.sample": True}, r"eval.sample is for policy gradients and sac"),
         ("sac", "Pendulum-v1", {"model.hidden": []}, r"model.hidden needs a layer"),

@@ -176,6 +176,13 @@ def test_masks_hold_in_training_and_a_split_run_is_exact(recipe, form):
     env.step(policy.act(observation, mask))
 
 
+def test_a_batch_takes_the_masks_in_a_vector_environments_info():
+    policy = drl.load(train(Dials, "ppo", steps=1))
+    observations, infos = gym.vector.SyncVectorEnv([Dials] * 8).reset(seed=0)
+    singly = list(map(policy.act, observations, infos["action_mask"]))
+    assert np.array_equal(policy.act_batch(observations, infos["action_mask"]), singly)
+
+
 def test_switches_are_learned():
     run = train(Switches, "ppo", steps=1000, set={"optimizer.learning_rate": 0.02, "rollout.steps": 16})
     assert drl.evaluate(run, Switches).mean == 3

@@ -13,6 +13,7 @@ from drl.core.errors import UserError
 from drl.core.packing import Packing
 from drl.core.records import Array
 from drl.envs.actions import MAX_ACTIONS, UNBOUNDED, Actions, JointActions, MultiActions, read_actions
+from drl.envs.actions.nesting import is_discrete, part_sizes
 from drl.envs.observations.descriptions import describe, rebuild
 from drl.envs.observations.nesting import children, find, is_text, label, nest, require_length, walk
 from drl.envs.observations.parts import MASK_KEY as MASK_KEY
@@ -28,7 +29,10 @@ def has_mask_key(observation: gym.Space[Any]) -> bool:
 def has_stacked_masks(observation: gym.Space[Any], action: gym.Space[Any]) -> bool:
     """Whether the mask key holds a row for each of the last few steps, as FrameStackObservation leaves it."""
     shape = observation[MASK_KEY].shape if isinstance(observation, spaces.Dict) and has_mask_key(observation) else None
-    return isinstance(action, spaces.Discrete) and shape is not None and shape[1:] == (action.n,)
+    if shape is None or len(shape) != 2 or not is_discrete(action):
+        return False
+    sizes = part_sizes(action)
+    return shape[1] in (sum(sizes), math.prod(sizes))  # a flag for each choice, or for each combination
 
 
 def newest_mask(masks: Any, is_stacked: bool) -> Any:
@@ -73,8 +77,8 @@ class Spaces:
         self.observation, self.actions = observation, read_actions(action)
         self.num_actions, self.read_mask = self.actions.count, self.actions.read_mask
         self.observes_mask = has_mask_key(observation) and self.actions.takes_masks
-        self.newest_mask = partial(newest_mask, is_stacked=has_stacked_masks(observation, action))
         action = self.actions.space
+        self.newest_mask = partial(newest_mask, is_stacked=has_stacked_masks(observation, action))
         self._description: dict[str, Any] = {"observation": describe(observation), "action": describe(action)}
         if isinstance(self.actions, JointActions):
             self._description["joint_actions"] = {"has_joint_masks": self.actions.has_joint_masks}

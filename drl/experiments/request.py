@@ -180,11 +180,12 @@ class Request:
         chosen = _flattened(files if continued else own, sized_for, self._changes)
 
         batch_size = 0 if continued else source.batch_size * ranks.launch().size
-        memory = [{"model": {"recurrent": plain["model"]["recurrent"]}}] if asks_for_memory(plain) else []
-        usual = dotted(_flattened(built_in, sized_for, memory))
-        sizes = algorithm_of(plain).settings_for_batch(usual, batch_size) if batch_size else {}
 
         def with_defaults_changed(changes: Settings) -> Algorithm:
+            asked = merge(*built_in, *from_assignments(changes), *own, *self._changes)
+            memory = [{"model": {"recurrent": asked["model"]["recurrent"]}}] if asks_for_memory(asked) else []
+            usual = dotted(_flattened(built_in, sized_for, memory))
+            sizes = algorithm_of(plain).settings_for_batch(usual, batch_size) if batch_size else {}
             settings = _flattened([*built_in, *from_assignments(sizes | changes), *own], sized_for, self._changes)
             return self._validated(settings, chosen, sized_for, sized_like if released else None)
 

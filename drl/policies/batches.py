@@ -53,10 +53,14 @@ def _columns(space: gym.Space[Any], batch: Any, path: Path) -> Iterator[tuple[Pa
 def as_array(batch: Any) -> Array:
     if isinstance(batch, Tensor):  # it may be on a GPU, need gradients, or have a type that NumPy lacks
         return (batch.float() if batch.is_floating_point() else batch).numpy(force=True)
-    is_listed = isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype == object)
-    if is_listed and len(batch) and isinstance(batch[0], Tensor):
+    if (is_listed := _is_listed(batch)) and len(batch) and isinstance(batch[0], Tensor):
         return np.array(list(map(as_array, batch)))
     return np.asarray(list(batch) if is_listed else batch)
+
+
+def _is_listed(batch: Any) -> bool:
+    """A vector environment's info holds what it cannot stack in an array of objects."""
+    return isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.dtype == object)
 
 
 def _read_part(part: Part, batch: Any) -> Array:
@@ -96,7 +100,7 @@ def read_masks(described: Spaces, masks: Any, parts: dict[str, Array]) -> Array 
             [described.newest_mask(parts[name]).reshape(count, -1) for name in mask_parts(described)], 1
         )
         return actions.read_masks(observed, final=True)
-    is_listed = isinstance(masks, list | tuple)
+    is_listed = _is_listed(masks)
     given = [as_array(m) if isinstance(m, Tensor) else m for m in masks] if is_listed else as_array(masks)
     if (len(given) if is_listed or np.ndim(given) else 0) != count or np.isscalar(given[0]):
         shape = count, actions.mask_size

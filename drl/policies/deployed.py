@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from drl.envs.names import atari_game
 from drl.envs.observations.parts import Numbers
 from drl.policies.batches import mask_parts
 from drl.policies.policy import Policy
@@ -19,6 +20,9 @@ class Deployed(nn.Module):
         self.network, self._spaces, self._config = policy.network, policy.spaces, policy.config
         self.followed = Deployed(policy.followed) if policy.followed and not policy.is_random else None
         self.parts = {part.name: part.space for part in policy.spaces.parts}
+        is_bare_game = policy.config.protocol != "none" and atari_game(policy.config.env)  # a wrapper may add masks
+        takes_mask = policy.spaces.actions.takes_masks and not (policy.is_random or is_bare_game)
+        self.mask_size = policy.spaces.actions.mask_size if takes_mask else 0
 
     def forward(self, parts: list[Tensor], state: Tensor | None, mask: Tensor | None) -> dict[str, Tensor]:
         legal = mask if mask is None else self._legal(parts, mask)

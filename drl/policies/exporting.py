@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from drl.core.errors import UserError
 from drl.core.extras import require_extra
-from drl.envs.names import atari_game
 from drl.policies.deployed import Deployed
 from drl.policies.policy import Policy
 from drl.storage.files import write_atomically
@@ -49,8 +49,8 @@ def export(
     module = Deployed(copy.deepcopy(policy)).cpu().eval()
     model = _trace(module, policy)
     _forget_origins(model)
-    if any(given.name == "mask" for given in model.graph.input):
-        _make_mask_optional(model, policy.spaces.actions.mask_size)
+    if module.mask_size:
+        _make_mask_optional(model, module.mask_size)
     # A failure at the traced size too would be a limit of ONNX's evaluator, or a network that draws random numbers.
     if not _agrees(model, module, _CHECKED_BATCH) and _agrees(model, module, _TRACED_BATCH):
         raise _unfit(policy)
@@ -67,30 +67,29 @@ def _unfit(policy: Policy) -> UserError:
     )
 
 
-def _sample_batch(module: Deployed, size: int) -> list[torch.Tensor]:
+def _sample_inputs(module: Deployed, size: int) -> tuple[list[Tensor], Tensor | None, Tensor | None]:
+    """The observation's parts, a state, and a mask that allows all."""
     batch = []
     for part in copy.deepcopy(module.parts).values():
         part.seed(0)
         batch.append(torch.from_numpy(np.stack([np.asarray(part.sample(), part.dtype) for _ in range(size)])))
     # A space's bounds may be the largest floats, at which any rounding would show.
-    return [part.clamp(-10, 10) if part.is_floating_point() else part for part in batch]
-
-
-def _sample_state(module: Deployed, size: int) -> torch.Tensor | None:
+    parts = [part.clamp(-10, 10) if part.is_floating_point() else part for part in batch]
     width = module.network.state_size
-    return torch.linspace(-1, 1, size * width).view(size, width) if width else None
+    state = torch.linspace(-1, 1, size * width).view(size, width) if width else None
+    return parts, state, torch.ones(size, module.mask_size, dtype=torch.bool) if module.mask_size else None
 
 
 def _agrees(model: "ModelProto", module: Deployed, size: int) -> bool:
     """Whether the graph gives the module's outputs. ONNX's own evaluator runs it, since onnxruntime has telemetry."""
     from onnx.reference import ReferenceEvaluator
 
-    parts, state = _sample_batch(module, size), _sample_state(module, size)
+    parts, state, mask = _sample_inputs(module, size)
     inputs = {name: part.numpy() for name, part in zip(module.parts, parts, strict=True)}
     inputs |= {} if state is None else {"state": state.numpy()}
     try:
         with _quietly(), torch.no_grad():
-            expected = [output.numpy() for output in module(parts, state, None).values()]
+            expected = [output.numpy() for output in module(parts, state, mask).values()]
             computed = ReferenceEvaluator(model).run(None, inputs)
     except (RuntimeError, ValueError, TypeError, IndexError):  # its operators are NumPy, and fail as NumPy does
         return False
@@ -103,11 +102,8 @@ def _agrees(model: "ModelProto", module: Deployed, size: int) -> bool:
 
 
 def _trace(module: Deployed, policy: Policy) -> "ModelProto":
-    parts, state = _sample_batch(module, _TRACED_BATCH), _sample_state(module, _TRACED_BATCH)
-    is_bare_game = policy.config.protocol != "none" and atari_game(policy.config.env)  # a wrapper may add masks
-    masked = policy.spaces.actions.takes_masks and not (policy.is_random or is_bare_game)
-    mask = torch.ones(_TRACED_BATCH, policy.spaces.actions.mask_size, dtype=torch.bool) if masked else None
-    batch = {0: torch.export.Dim("batch")}
+    parts, state, mask = _sample_inputs(module, _TRACED_BATCH)
+    masked, batch = mask is not None, {0: torch.export.Dim("batch")}
     try:
         with _quietly():
             program = torch.onnx.export(

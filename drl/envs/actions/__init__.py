@@ -12,7 +12,7 @@ from drl.envs.actions.continuous import UNBOUNDED, ContinuousActions
 from drl.envs.actions.discrete import DiscreteActions
 from drl.envs.actions.joint import JointActions
 from drl.envs.actions.multi import MultiActions
-from drl.envs.actions.nesting import choices_in, is_discrete
+from drl.envs.actions.nesting import is_discrete, part_sizes
 
 __all__ = [
     "MAX_ACTIONS",
@@ -41,7 +41,7 @@ def read_actions(space: gym.Space[Any] | Actions) -> Actions:
             "Actions must be a Box of floats, or discrete: Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict "
             f"of those. This environment has {space}. Wrap it."
         )
-    if choices_in(space) > MAX_ACTIONS:
+    if sum(part_sizes(space)) > MAX_ACTIONS:
         raise UserError(f"This environment is too large: the parts of an action may have {MAX_ACTIONS:,} choices.")
     return MultiActions(space)
 

@@ -33,7 +33,8 @@ class ContinuousActions(Actions):
     def __init__(self, space: Box) -> None:
         self.space, self.count = space, space.low.size
         self.shape = (self.count,)
-        self.low, self.high = space.low.ravel(), space.high.ravel()
+        precision = np.promote_types(space.dtype, np.float32)  # in float16, the sum of two bounds may overflow
+        self.low, self.high = space.low.astype(precision).ravel(), space.high.astype(precision).ravel()
         bounded = (np.abs(self.low) < UNBOUNDED) & (np.abs(self.high) < UNBOUNDED)
         low, high = np.where(bounded, self.low, -1), np.where(bounded, self.high, 1)
         self.centre, self.radius = (high + low) / 2, (high - low) / 2
@@ -48,7 +49,8 @@ class ContinuousActions(Actions):
         return scaled.astype(self.space.dtype).reshape(-1, *self.space.shape)
 
     def for_env(self, actions: Array) -> list[Any]:
-        return list(self.batch_for_env(actions))
+        batch = self.batch_for_env(actions)
+        return list(batch if self.space.shape else map(np.asarray, batch))  # a Box holds arrays, and no scalars
 
     def for_export(self, actions: "Tensor") -> "Tensor":
         import torch

@@ -28,7 +28,7 @@ class MultiActions(Actions):
     """
 
     def __init__(self, space: gym.Space[Any]) -> None:
-        self.space, self._leaves = space, list(nesting.leaves(space))
+        self.space, self._leaves = space, nesting.leaves(space)
         by_leaf = list(map(nesting.sizes_of, self._leaves))
         self.sizes, self.firsts = np.concatenate(by_leaf), np.concatenate(list(map(nesting.firsts_of, self._leaves)))
         self.shape, self.count = self.sizes.shape, int(self.sizes.sum())

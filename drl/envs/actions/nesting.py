@@ -10,26 +10,24 @@ from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from drl.core.records import Array
 from drl.envs.actions.base import finite_numbers
+from drl.envs.observations.nesting import children, walk
 
 Leaf: TypeAlias = Discrete | MultiDiscrete | MultiBinary
 
 
 def is_discrete(space: gym.Space[Any]) -> bool:
     """Whether it holds nothing but discrete choices, and at least one."""
-    found = list(leaves(space))
+    found = leaves(space)
     return bool(found) and all(isinstance(leaf, Leaf) and math.prod(leaf.shape or ()) for leaf in found)
 
 
-def choices_in(space: gym.Space[Any]) -> int:
-    return sum(size for leaf in leaves(space) for size in sizes_of(leaf).tolist())
+def part_sizes(space: gym.Space[Any]) -> list[int]:
+    """How many choices each part of a discrete space has."""
+    return [size for leaf in leaves(space) for size in sizes_of(leaf).tolist()]
 
 
-def leaves(space: gym.Space[Any]) -> Iterator[Any]:
-    if isinstance(space, Dict | Tuple):
-        for part in space.values() if isinstance(space, Dict) else space:
-            yield from leaves(part)
-    else:
-        yield space
+def leaves(space: gym.Space[Any]) -> list[Any]:
+    return [part for _, part in walk(space) if children(part) is None]
 
 
 def sizes_of(leaf: Leaf) -> Array:

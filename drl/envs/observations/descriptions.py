@@ -14,6 +14,8 @@ def describe(space: gym.Space[Any]) -> dict[str, Any]:
     match space:
         case spaces.Discrete():
             return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        case spaces.Box() if not space.low.size:
+            raise UserError(f"A Box of shape {space.shape} holds no numbers. Leave it out of the environment's spaces.")
         case spaces.Box():
             bounds = {"low": space.low.min().item(), "high": space.high.max().item()}
             return {"type": "Box", "shape": list(space.shape), "dtype": str(space.dtype), **bounds}
