@@ -67,7 +67,7 @@ def install(extras: list[str], project: str) -> None:
     # before could not resume exactly.
     pins = VENV / "constraints.txt"
     pins.write_text("\n".join(tomllib.loads(project)["project"]["optional-dependencies"]["dev"]))
-    pip = [PROGRAMS / "python", "-m", "pip", "install", "--constraint", pins, "--editable", f".{selected}"]
+    pip = [str(PROGRAMS / "python"), "-m", "pip", "install", "--constraint", str(pins), "--editable", f".{selected}"]
     if not os.environ.get("PYTHONDONTWRITEBYTECODE"):
         pip.append("--no-compile")  # most modules are never imported, and the first import compiles the rest
     if subprocess.run(pip, cwd=ROOT, stdout=sys.stderr).returncode:
