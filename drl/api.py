@@ -6,14 +6,13 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from drl.algorithms import Algorithm
 from drl.algorithms.registry import validate
 from drl.config.overrides import Settings, from_assignments, merge, read_count
 from drl.config.plugins import adopt_parts, parts_of
 from drl.config.schema import dotted
 from drl.core.errors import UserError
 from drl.core.spelling import option
-from drl.envs import EnvFunction, EnvSource, find_env
+from drl.envs import EnvFunction, find_env
 from drl.envs.names import import_requested
 from drl.experiments.matching import Placement, place
 from drl.experiments.probing import Experiment
@@ -29,7 +28,7 @@ from drl.runtime.streams import forgiving_output
 from drl.storage.folder import FolderInUse, Run, RunFolder
 from drl.training.callbacks import Callback, Callbacks
 from drl.training.progress import ProgressDisplay
-from drl.training.startup import TrainerBuilder, build_alone, start_or_continue
+from drl.training.startup import Assignment, TrainerBuilder, build_alone, start_or_continue
 
 
 def train(
@@ -60,16 +59,21 @@ def train(
             `eval_env` is an id or a function for the environment to evaluate in, if that is not `env`.
     """
     callbacks = Callbacks(callback)
-    request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
-    return _on_all_ranks(partial(_train, request, quiet, callbacks), request.source_for)
+
+    def prepare() -> Assignment:
+        request = Request(recipe, _changes(set, {"env": env, **settings}), imports)
+        return Assignment(partial(_train, request, quiet, callbacks), request.source_for)
+
+    return _on_all_ranks(prepare)
 
 
-def _on_all_ranks(lead: Callable[[TrainerBuilder], Run], find_source: Callable[[Algorithm], EnvSource]) -> Run:
+def _on_all_ranks(prepare: Callable[[], Assignment]) -> Run:
+    """Ranks read their arguments after they have met, so that all of them hear of a mistake."""
     if ranks.launch().size == 1:
-        return lead(build_alone)
+        return prepare().lead(build_alone)
     from drl.training.parallel import train_together
 
-    return train_together(lead, find_source)
+    return train_together(prepare)
 
 
 def _train(request: Request, quiet: bool, callbacks: Callbacks, build: TrainerBuilder) -> Run:
@@ -120,13 +124,16 @@ def resume(
         settings: `steps` is the run's new total. `device` and the sections `goal`, `eval`, `checkpoint`, `log` and
             `machine` may change too.
     """
-    callbacks = Callbacks(callback)
-    import_requested(imports)
-    folder = RunFolder(run)
-    with parts_of(folder.path):
+    callbacks, folder = Callbacks(callback), RunFolder(run)
+
+    def prepare() -> Assignment:
+        import_requested(imports)
         changes = merge(*map(adopt_parts, _changes(set, settings)))
         lead = partial(_resume, folder, changes, env, eval_env, imports, quiet, callbacks)
-        return _on_all_ranks(lead, lambda config: saved_source(config, env, imports))
+        return Assignment(lead, lambda config: saved_source(config, env, imports))
+
+    with parts_of(folder.path):
+        return _on_all_ranks(prepare)
 
 
 def _resume(

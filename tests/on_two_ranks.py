@@ -3,7 +3,9 @@
 import os
 import signal
 from contextlib import closing
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,12 +14,15 @@ import torch
 from support import as_bytes, assert_same_state, curve, saved_loop, train
 
 import drl
+from drl.algorithms import DQNAlgorithm
+from drl.cli import training
 from drl.core.errors import UserError
 from drl.core.records import Transitions
 from drl.envs import ResumableEnvs
 from drl.experiments.request import Request
-from drl.runtime import ranks
-from drl.runtime.process_groups import joining
+from drl.memory.sequences import draw_sequences
+from drl.runtime import process_groups, ranks
+from drl.training.saving import Saver
 
 RANK = ranks.launch().rank
 CPU = torch.device("cpu")
@@ -28,6 +33,10 @@ class Faulty(gym.Wrapper):
     """On rank 1, it sends its process the signal that the environment variable FAULT names, once."""
 
     steps = 0
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.drawn_when_built = torch.rand(()).item()
 
     def step(self, action):
         self.steps += 1
@@ -42,6 +51,17 @@ class Faulty(gym.Wrapper):
 
 def faulty():
     return Faulty(gym.make("CartPole-v1"))
+
+
+class Unaveraged(DQNAlgorithm):
+    def build_agent(self, spaces, device):
+        agent = super().build_agent(spaces, device)
+
+        def update(batch):
+            agent.optimizer.step(agent.optimizer.gradients(agent.network.outputs(batch.observation)))
+
+        agent.update = update
+        return agent
 
 
 def resolved(recipe, env, **settings):
@@ -104,33 +124,61 @@ def replays_give_the_update_of_the_joined_batch(team, recipe, env, optimizer=Non
     assert_same_change(change, team)
 
 
-def a_split_run_equals_a_whole_one(recipe, env, settings):
-    whole = train(env, recipe, CONSTANT_RATE | settings, out=f"{recipe}-whole")
-    train(env, recipe, CONSTANT_RATE | settings, out=f"{recipe}-split", steps=300)
-    split = drl.resume(f"{recipe}-split", steps=600, quiet=True)
+def unequal_rollouts_give_equal_calls(team):
+    """NCCL needs that, of the calls that are captured. Rank 1 has five times the steps of rank 0."""
+    config, source = resolved("reinforce", "CartPole-v1", num_envs=2, rollout={"steps": 2, "minibatches": 3})
+    agent, count, rng = config.build_agent(source.spaces, CPU), (2, 10)[RANK], np.random.default_rng(0)
+    groups = [ResumableEnvs(source.vector(1), rng)]
+    with closing(config.build_loop(agent, groups, capturable=True)) as loop, ranks.learning_with(team):
+        sequences = draw_sequences(np.ones((count, 1), bool), np.zeros((count, 1, 4)), 2, 1, 3, True, rng)
+        for drawn in (loop._draw_minibatches(count), sequences):
+            minibatches = list(team.match_minibatches(drawn))
+            shapes, other_shapes = team.gather([[array.shape for array in arrays] for arrays in minibatches])
+            assert len(shapes) == 3 and shapes == other_shapes
+            assert sorted(np.concatenate([rows[weights > 0] for rows, weights, *_ in minibatches])) == [*range(count)]
+            assert np.mean(team.gather([weights.sum() for _, weights, *_ in minibatches]), 0) == pytest.approx(1)
+
+
+def assert_same_weights(run):
+    assert set(as_bytes(saved_loop(run)["ranks"]["1"]["agent"]["network"]).values()) == {"$rank 0"}  # to the last bit
+
+
+def a_split_run_equals_a_whole_one(recipe, env, settings, steps=300):
+    whole = train(env, recipe, CONSTANT_RATE | settings, out=f"{recipe}-whole", steps=steps)
+    train(env, recipe, CONSTANT_RATE | settings, out=f"{recipe}-split", steps=steps - 120)
+    split = drl.resume(f"{recipe}-split", steps=steps, quiet=True)
     assert whole.updates > 3 and (split.steps, split.score) == (whole.steps, whole.score)
     if RANK == 0:
         assert_same_state(whole, split)
         assert curve(whole, "episode/return") == curve(split, "episode/return")
         own = saved_loop(whole)
         other = own.pop("ranks")["1"]
-        assert set(as_bytes(other["agent"]["network"]).values()) == {"$rank 0"}  # equal, to the last bit
+        assert_same_weights(whole)
         assert (own["groups"]["0"]["seeds"] != other["groups"]["0"]["seeds"]).all()
 
 
+def a_run_that_stopped_before_its_first_step_still_shares_init_from():
+    signalling = mock.patch.object(Saver, "save_start", lambda _: signal.raise_signal(signal.SIGTERM))
+    with signalling, pytest.raises(SystemExit):
+        train(recipe="reinforce", init_from="reinforce-whole", out="tuned", steps=10)
+    assert saved_loop("tuned")["steps"] == 0
+    assert_same_weights(train(recipe="reinforce", init_from="reinforce-whole", out="tuned", steps=10))
+
+
 def callbacks_see_the_whole_run():
-    episodes, answers = [], []
+    episodes, answers, draws = [], [], set()
 
     def callback(event):
         episodes.extend(event.episodes)
         answers.append(event.call_envs("rank"))
+        draws.update(event.call_envs("drawn_when_built"))
         if event.steps > 400:
             event.stop()
 
     run = train(faulty, "ppo", {"log.every_steps": 100}, out="watched", steps=5000, callback=callback)
     assert 400 < run.steps < 600
     if RANK == 0:
-        assert answers[0] == [0, 0, 1, 1]
+        assert answers[0] == [0, 0, 1, 1] and len(draws) == 4
         ends = [episode.ended_at_step for episode in episodes]
         assert ends == sorted(set(ends)) and ends[-1] <= run.steps
         assert run.steps - 4 * 80 < sum(episode.length for episode in episodes) <= run.steps
@@ -144,15 +192,28 @@ def mistakes_are_refused_on_every_rank():
         ("q-learning", {}, "one process"),
         ("ppo", {"num_envs": 3}, "num_envs must be a multiple of 2"),
         ("dqn", {"dqn.batch_size": 33}, "dqn.batch_size must be a multiple of 2"),
+        ("a2c", {"rollout.steps": 1}, "rollout.steps must be at least 2"),
+        ("dqn", {"seed": RANK}, "Rank 1 cannot start.*seed"),
+        (("dqn", "no-such-recipe")[RANK], {}, "Rank 1 cannot start.*no-such-recipe"),
+        (("no-such-recipe", "dqn")[RANK], {}, "no-such-recipe"),
     ]:
         with pytest.raises(UserError, match=cause):
             drl.train(recipe, "CartPole-v1", set=settings, out="refused")
     assert not Path("refused").exists()
+    with pytest.raises(UserError, match="networks differ"):
+        train(recipe=Unaveraged, out="unaveraged")
+    with pytest.raises(ZeroDivisionError):
+        train(callback=lambda event: 1 / 0, out="watched-badly", steps=10)
+
+
+def a_machine_reports_a_mistake_once():
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(RANK)), pytest.raises((UserError, SystemExit)[RANK]):
+        training.train("no-such-recipe")
 
 
 def train_with_fault(out, fault=None):
     os.environ.update({"FAULT": fault} if fault and not Path(fault).exists() else {})
-    return train(faulty, set={"checkpoint.every_steps": 150, "num_envs": 4}, out=out)
+    return train(faulty, set={"checkpoint.every_steps": 150, "num_envs": 4, "dqn.update_every_steps": 16}, out=out)
 
 
 def a_signal_to_one_rank_saves_all():
@@ -163,18 +224,22 @@ def a_signal_to_one_rank_saves_all():
 
 
 if __name__ == "__main__":
+    process_groups._SILENCE = timedelta(hours=1)  # a busy machine must not pass for one that is lost
     if not Path("SIGKILL").exists():
-        with joining(ranks.launch()) as team:
+        with process_groups.joining(ranks.launch()) as team:
+            unequal_rollouts_give_equal_calls(team)
             rollouts_give_the_update_of_the_joined_batch(team)
             replays_give_the_update_of_the_joined_batch(team, "dqn", "CartPole-v1")
             replays_give_the_update_of_the_joined_batch(team, "dqn", "CartPole-v1", torch.optim.SGD)
             replays_give_the_update_of_the_joined_batch(team, "sac", "Pendulum-v1")
-        a_split_run_equals_a_whole_one("rainbow", "CartPole-v1", {"dqn.update_every_steps": 16})
-        a_split_run_equals_a_whole_one("sac", "Pendulum-v1", {"sac.update_every_steps": 16})
-        a_split_run_equals_a_whole_one("reinforce", "CartPole-v1", {})
+        a_split_run_equals_a_whole_one("rainbow", "CartPole-v1", {"dqn.update_every_steps": 16, "replay.capacity": 200})
+        a_split_run_equals_a_whole_one("sac", "Pendulum-v1", {"sac.update_every_steps": 16, "max_episode_steps": 20})
+        a_split_run_equals_a_whole_one("reinforce", "CartPole-v1", {}, steps=600)
         a_split_run_equals_a_whole_one("pqn", "CartPole-v1", {"model.recurrent": "gru"})
+        a_run_that_stopped_before_its_first_step_still_shares_init_from()
         callbacks_see_the_whole_run()
         mistakes_are_refused_on_every_rank()
+        a_machine_reports_a_mistake_once()
         train_with_fault("unbroken")
         a_signal_to_one_rank_saves_all()
     train_with_fault("killed", "SIGKILL")

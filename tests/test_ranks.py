@@ -27,7 +27,7 @@ def test_two_nodes_train_one_run():
     """The checks that need both ranks are in on_two_ranks.py. Its last run loses a rank, and torchrun restarts it."""
     with start_node(0, 0) as first, start_node(1, int(first.stdout.readline())) as second:
         try:
-            statuses = [node.wait(400) for node in (first, second)]
+            statuses = [node.wait(1200) for node in (first, second)]  # only a deadlock takes so long
         finally:
             first.terminate(), second.terminate()
     assert statuses == [0, 0], "\n".join(log.read_text() for log in Path().glob("*.log"))

@@ -221,7 +221,8 @@ class DeepAlgorithm(Algorithm):
         elif network == "auto":
             network = "cnn" if spaces.images else "linear" if spaces.kind == "discrete" else "mlp"
         # While one group is served the other emulates. With few environments the extra calls cost more.
-        many_envs = read_count("num_envs", settings.get("num_envs", 1)) >= _FEWEST_ENVS_FOR_TWO_GROUPS
+        own_envs = read_count("num_envs", settings.get("num_envs", 1)) // settings.get("ranks", 1)
+        many_envs = own_envs >= _FEWEST_ENVS_FOR_TWO_GROUPS
         groups = 2 if source.protocol and settings["sized_for"] == "cuda" and many_envs else 1
         return merge({"envs": {"groups": groups}}, settings, {"network": network, "features": features})
 

@@ -2,10 +2,10 @@
 
 import math
 from abc import abstractmethod
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from drl import nets
 from drl.agents import RolloutAgent
@@ -139,3 +139,10 @@ class RolloutAlgorithm(DeepAlgorithm):
     def idle_rules(self, spaces: Spaces) -> IdleRules:
         yield from super().idle_rules(spaces)
         yield True, "machine.replay", f"in {self.algorithm}, which has no replay"
+
+    @model_validator(mode="after")
+    def _every_rank_has_steps(self) -> Self:
+        """A rollout is skipped if any rank has no step in it, and the row that opens an episode is no step."""
+        if self.ranks > 1 and self.rollout.steps == 1:
+            raise ValueError("on several ranks, rollout.steps must be at least 2")
+        return self

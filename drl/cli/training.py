@@ -3,7 +3,8 @@
 import json
 import shlex
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -48,7 +49,9 @@ def train(
     flags: dict[str, Any] = {"steps": steps, "seed": seed, "gamma": gamma, "num_envs": num_envs, "network": network}
     flags |= {"device": device, "init_from": init_from, "eval_env": eval_env}
     changes = [*(assignments or ()), *(["log.updates=true"] if explain else ())]
-    _print_run(drl.train(recipe, env, out=out, set=changes, imports=imports or (), quiet=quiet, **flags))
+    with _one_message_per_machine():
+        done = drl.train(recipe, env, out=out, set=changes, imports=imports or (), quiet=quiet, **flags)
+    _print_run(done)
 
 
 def resume(
@@ -60,7 +63,9 @@ def resume(
     quiet: Quiet = False,
 ) -> None:
     """Continue a run exactly where it stopped."""
-    _print_run(drl.resume(run, steps=steps, device=device, set=assignments or (), imports=imports or (), quiet=quiet))
+    with _one_message_per_machine():
+        done = drl.resume(run, steps=steps, device=device, set=assignments or (), imports=imports or (), quiet=quiet)
+    _print_run(done)
 
 
 def solve(
@@ -86,6 +91,19 @@ def list_recipes() -> None:
 
     for name, description in descriptions().items():
         print(f"{name:<16}{description}")
+
+
+@contextmanager
+def _one_message_per_machine() -> Iterator[None]:
+    """Under torchrun, only a machine's first rank reports an error that all ranks have."""
+    from drl.runtime import ranks
+
+    try:
+        yield
+    except Exception as error:
+        if ranks.launch().local_rank and ranks.RELAYED in getattr(error, "__notes__", ()):
+            sys.exit(0)  # on any other status, torchrun might kill the first rank before its message is out
+        raise
 
 
 def _print_run(run: "drl.Run") -> None:

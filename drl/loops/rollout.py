@@ -146,7 +146,8 @@ class RolloutLoop(ActorLoop):
         """Rows and their weights."""
         parts = min(self._minibatches, count)
         size = math.ceil(self.rollout.steps * self.rollout.num_envs / self._lanes / self._minibatches)
-        while size * parts < count:
+        longest = max(ranks.team.gather(math.ceil(count / parts)))  # NCCL needs all ranks to capture the same calls
+        while size < longest:
             size += math.ceil(size / 4)
         for _ in range(self._epochs):
             order = self._rng.permutation(count) if parts > 1 else np.arange(count)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from drl.core.records import Array
+from drl.runtime import ranks
 
 
 class Sequences(NamedTuple):
@@ -36,7 +37,8 @@ def draw_sequences(
     used = np.flatnonzero((sequences >= 0).any(0))
     parts = min(minibatches, len(used))
     width = math.ceil(num_envs * math.ceil(steps / length) / minibatches)
-    while width * parts < len(used):  # a rollout that waits for its episodes is longer
+    widest = max(ranks.team.gather(math.ceil(len(used) / parts)))  # NCCL needs all ranks to capture the same calls
+    while width < widest:  # a rollout that waits for its episodes is longer
         width += math.ceil(width / 4)
     for _ in range(epochs):
         order = rng.permutation(used) if parts > 1 else used

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -48,7 +49,8 @@ class ProcessTeam(Team):
     def match_minibatches(self, minibatches: Iterator[Minibatch]) -> Iterator[Minibatch]:
         drawn = list(minibatches)
         counts = self.gather([int((weights > 0).sum()) for _, weights, *_ in drawn])
-        for (rows, weights, *rest), *sizes in zip(drawn, *counts, strict=False):
+        for number, sizes in enumerate(zip_longest(*counts, fillvalue=0)):
+            rows, weights, *rest = drawn[number % len(drawn)]  # a rank that has run out repeats some, with weight 0
             yield rows, weights * (self.size * sizes[self.rank] / sum(sizes)), *rest
 
     def match_gradients(self, parameters: list[Tensor]) -> None:
@@ -94,6 +96,10 @@ class ProcessTeam(Team):
         dist.destroy_process_group(self._learning)
         dist.destroy_process_group(self._commands)
 
+    def abort(self) -> None:
+        """NCCL's orderly shutdown waits for unfinished sums, which a failed rank will never take part in."""
+        self._learning.abort()
+
 
 def _call(collective: Callable[..., object], *args: Any, **kwargs: Any) -> None:
     try:
@@ -125,6 +131,9 @@ def joining(launch: Launch) -> Iterator[ProcessTeam]:
     try:
         with _watching_pulses():
             yield team
+    except BaseException:
+        team.abort()
+        raise
     finally:
         _joined = None
     team.close()

@@ -17,6 +17,8 @@ from drl.core.records import Array
 _Value = TypeVar("_Value")
 Minibatch: TypeAlias = tuple[Array, ...]  # rows, their weights, which are 0 for padding, and anything else
 
+RELAYED = "Rank 0 raised this error, and sent it to the other ranks."  # a note on their copies
+
 
 class Launch(NamedTuple):
     """This process's place among all those that torchrun started, and among those on its machine."""
@@ -48,7 +50,7 @@ class Team:
         return np.concatenate(self.gather(rows))
 
     def match_minibatches(self, minibatches: Iterator[Minibatch]) -> Iterator[Minibatch]:
-        """As many as every rank has, weighted so that the mean gradient is that of the joined minibatches."""
+        """The same number on every rank, weighted so that the mean gradient is that of the joined minibatches."""
         return minibatches
 
     def match_gradients(self, parameters: list[Tensor]) -> None:

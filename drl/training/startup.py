@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -44,6 +44,13 @@ from drl.training.scoring import Scorer
 from drl.training.trainer import Training
 
 TrainerBuilder: TypeAlias = Callable[[Algorithm, Resources], Trainer]
+
+
+class Assignment(NamedTuple):
+    """A call of `train` or `resume`, with its arguments read."""
+
+    lead: Callable[[TrainerBuilder], Run]  # does the run, in a single process or on rank 0
+    find_source: Callable[[Algorithm], EnvSource]  # another rank's environment, for the settings that rank 0 resolved
 
 
 def build_alone(config: Algorithm, resources: Resources) -> Trainer:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from drl.algorithms import Algorithm
+from drl.algorithms.devices import flat_weights
 from drl.algorithms.registry import validate
 from drl.config.overrides import Settings
 from drl.core.errors import UserError
 from drl.core.records import Block
 from drl.core.seeds import Stream
-from drl.envs import EnvSource, Spaces
+from drl.envs import Spaces
 from drl.envs.calls import EnvCall
 from drl.runtime import machine
 from drl.runtime.generators import global_state, load_global_state, seeded_globals
@@ -21,14 +21,14 @@ from drl.training.env_settings import configure_source
 from drl.training.parallel import transfer
 from drl.training.parallel.share import Share
 from drl.training.signals import noted_signals
-from drl.training.startup import enter_run
+from drl.training.startup import Assignment, enter_run
 
 
 class Follower:
-    """`find_source` gives this rank's environment, for the settings that rank 0 has resolved."""
+    """Each method after `serve` answers the command of that name from `Leader`."""
 
-    def __init__(self, team: ProcessTeam, find_source: Callable[[Algorithm], EnvSource]) -> None:
-        self._team, self._find_source = team, find_source
+    def __init__(self, team: ProcessTeam, prepare: Callable[[], Assignment]) -> None:
+        self._team, self._prepare = team, prepare
         self._stack = ExitStack()
         self._blocks: dict[str, Block] = {}  # of the state that was sent last
 
@@ -43,23 +43,35 @@ class Follower:
                 getattr(self, method)(*arguments)
 
     def build(self, settings: Settings, spaces_json: Any, device_type: str) -> None:
-        config, spaces = validate(settings), Spaces.from_json(spaces_json)
+        refusal = ""
+        try:
+            self._build(settings, Spaces.from_json(spaces_json), device_type)
+        except UserError as error:
+            refusal = str(error)
+        self._team.gather(refusal, patiently=True)
+
+    def _build(self, settings: Settings, spaces: Spaces, device_type: str) -> None:
+        find_source, config = self._prepare().find_source, validate(settings)
         if config.device == "auto":  # it must mean the same on every machine
             config = config.model_copy(update={"device": device_type})
         enter_run(self._stack, config, spaces)
-        source = configure_source(self._find_source(config), config, spaces)
+        source = configure_source(find_source(config), config, spaces)
         if not spaces.matches(source.spaces):
-            raise UserError(f"Rank 0's environment has {spaces}, but that of rank {self._team.rank} {source.spaces}.")
-        self._share = self._stack.enter_context(closing(Share(self._team, config, source)))
+            raise UserError(f"Its environment has {source.spaces}, but rank 0's has {spaces}.")
+        own_generator = config.share_of(self._team.rank).own_generator
+        # Environments that are built at random must not be copies of rank 0's.
+        with seeded_globals(own_generator(Stream.INITIALISATION, 2)):
+            self._share = self._stack.enter_context(closing(Share(self._team, config, source)))
         trainer = self._share.trainer
         self._device: torch.device = trainer.device
-        rng = config.share_of(self._team.rank).own_generator(Stream.GLOBALS)
-        self._stack.enter_context(seeded_globals(rng, trainer.device))
+        self._stack.enter_context(seeded_globals(own_generator(Stream.GLOBALS), trainer.device))
         self._stack.enter_context(machine.torch_settings(trainer.torch_threads, config.machine.precision != "float32"))
-        self._team.gather(None, patiently=True)
 
     def stride(self) -> None:
         self._share.stride(self._stop.signal is not None)
+
+    def send_weights(self) -> None:
+        self._team.send(flat_weights(self._share.loop.agent.network), 0)
 
     def take_metrics(self, peek: bool) -> None:
         self._share.take_metrics(peek)

@@ -8,8 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from drl.algorithms import Algorithm, Resources, Trainer
-from drl.core.errors import NumericalError, WorkerError
+from drl.algorithms.devices import flat_weights
+from drl.core.errors import NumericalError, UserError, WorkerError
 from drl.core.records import Episode, Progress, State
 from drl.envs.calls import EnvCall
 from drl.runtime.process_groups import ProcessTeam
@@ -45,7 +48,11 @@ class Leader:
         trainer = self._share.trainer
         spaces = resources.source.spaces.to_json()
         with self._commanding("build", config.model_dump(), spaces, trainer.device.type):
-            self._team.gather(None, patiently=True)  # no folder is made for a run that some rank refuses
+            refusals = self._team.gather("", patiently=True)
+        for rank, refusal in enumerate(refusals):
+            if refusal:  # so no folder is made
+                self._share.close()
+                raise UserError(f"Rank {rank} cannot start. {refusal}")
         note = f"Each of the {size} ranks has {config.num_envs // size} of the {config.num_envs} environments."
         return replace(
             trainer, loop=self, checkpoint_bytes=trainer.checkpoint_bytes * size, notes=(note, *trainer.notes)
@@ -57,12 +64,27 @@ class Leader:
 
     def __iter__(self) -> Iterator[list[Episode]]:
         while True:
+            updates_before = self.updates
             with self._commanding("stride"):
                 episodes, is_signalled = self._share.stride()
             self.steps = self._share.loop.steps
+            if self.updates and not updates_before:
+                self._require_same_weights()
             if is_signalled:
                 signal.raise_signal(signal.SIGTERM)  # the run then stops as if this rank had had the signal
             yield episodes
+
+    def _require_same_weights(self) -> None:
+        """Checked after the first updates only, since different machines round differently, and that adds up."""
+        own = flat_weights(self._share.loop.agent.network)
+        with self._commanding("send_weights"):
+            others = (self._team.receive(rank) for rank in range(1, self._team.size))
+            agreeing = [torch.allclose(other, own, rtol=1e-4, atol=1e-6, equal_nan=True) for other in others]
+        if not all(agreeing):
+            raise UserError(
+                "The ranks' networks differ after their first updates, so each would learn from its own share alone. "
+                "Take gradient steps with drl.agents.descent.descend, which averages gradients over the ranks."
+            )
 
     def abandon_turn(self) -> None:
         return None

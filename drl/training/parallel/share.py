@@ -37,12 +37,11 @@ class Share:
         self.loop = self.trainer.loop
         self._turns = iter(self.loop)
         self._stride_steps = config.num_envs * TURNS_PER_STRIDE  # of the last stride, on all ranks
-        self._has_begun = False
 
     def stride(self, is_signalled: bool = False) -> tuple[list[Episode], bool]:
         """Returns the episodes that ended on all ranks, and whether any rank has had a signal to stop."""
         loop, start, turns = self.loop, self.loop.steps, []
-        if not self._has_begun:
+        if not start:  # also when resuming a run that was stopped before its first step
             self._start_alike()
         with ranks.learning_with(self._team):
             for turn in range(1, TURNS_PER_STRIDE + 1):
@@ -61,7 +60,7 @@ class Share:
 
     def _start_alike(self) -> None:
         """All agents come from one seed, but only rank 0 has read `init_from`, and a user's code may ignore seeds."""
-        agent, self._has_begun = self.loop.agent, True
+        agent = self.loop.agent
         state = self._team.broadcast(None if self._team.rank else on_host(agent.state_dict()))
         if self._team.rank:
             agent.load_state_dict(state)
@@ -92,7 +91,7 @@ class Share:
         return self.loop.state_dict() | {"stride_steps": self._stride_steps}
 
     def load_state_dict(self, state: State, progress: Progress | None = None) -> None:
-        self._stride_steps, self._has_begun = state["stride_steps"], True
+        self._stride_steps = state["stride_steps"]
         self.loop.load_state_dict(state, progress)
 
     def close(self) -> None:
