@@ -84,7 +84,7 @@ def test_a_mask_in_the_observation_is_honoured_in_acting_and_export():
     masks, seen = np.eye(2, dtype=np.int8), np.zeros((2, 2), np.float32)
     assert [policy.act({"seen": seen[0], "action_mask": mask}) for mask in masks] == [0, 1]
     parts = [torch.from_numpy({"seen": seen, "action_mask": masks}[key]) for key in policy.spaces.observation]
-    assert Deployed(policy)(parts, torch.ones(1, 2, dtype=torch.bool))["action"].tolist() == [0, 1]
+    assert Deployed(policy)(parts, None, torch.ones(1, 2, dtype=torch.bool))["action"].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

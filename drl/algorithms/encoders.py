@@ -126,7 +126,7 @@ def own_encoder(name: str, spaces: Spaces) -> nets.Encoder:
         )
         raise UserError(
             f"{name} failed with {error!r}. It gets the observation as {got}. "
-            f"For {other}, set {assignment('features.flatten', not spaces.flatten)}."
+            f"For {other}, use {assignment('features.flatten', not spaces.flatten)}."
         ) from error
     if shape != (2, features := getattr(encoder, "features", None)):
         raise UserError(f"{name} must set self.features to its output's width. It is {features}, for a shape {shape}.")

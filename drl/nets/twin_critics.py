@@ -30,9 +30,7 @@ class TwinDense(nn.Module):
         self.bias = nn.Parameter(torch.stack([layer.bias.detach()[None] for layer in layers]))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if len(inputs) == 1:
-            weight, bias = weight[:1], bias[:1]
+        weight, bias = (self.weight[:1], self.bias[:1]) if len(inputs) == 1 else (self.weight, self.bias)
         if weight.shape[2] == 1:  # on a CPU, a batched product with one column takes five times as long
             return (inputs * weight.mT).sum(2, keepdim=True) + bias
         return torch.baddbmm(bias.to(inputs.dtype), inputs, weight.to(inputs.dtype))
