@@ -210,7 +210,8 @@ def test_pixels_are_scaled_alike_as_bytes_and_as_floats():
         return lambda: gym.wrappers.DtypeObservation(gym.make("drl/RobotMaze-v0", observation="picture"), dtype)
 
     observation = picture(np.uint8)().reset()[0]
-    runs = [train(picture(dtype), "ppo", steps=1, out=dtype.__name__) for dtype in (np.uint8, np.float32)]
+    cases = {np.uint8: {"features.codes": False}, np.float32: {}}  # so small an image of bytes would get more channels
+    runs = [train(picture(dtype), "ppo", changes, steps=1, out=dtype.__name__) for dtype, changes in cases.items()]
     assert drl.load(runs[0]).value(observation) == pytest.approx(drl.load(runs[1]).value(observation), rel=1e-4)
 
 
