@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import drl
 from drl.agents import DQN
+from drl.agents.descent import descend
 from drl.algorithms import DQNAlgorithm, Section
 from drl.core.records import Transitions
 from drl.envs import Spaces
@@ -50,9 +51,8 @@ class RNDAgent(DQN):
         inputs = self.standardise(arrivals)
         errors = (self.predictor(inputs) - self.random_network(inputs)).square().mean(1)
 
-        self.predictor_optimizer.zero_grad()
-        errors.mean().backward()
-        self.predictor_optimizer.step()
+        # One step on the mean error. Unlike a bare optimizer.step(), this also serves a run under torchrun.
+        descend(self.predictor_optimizer, lambda: (errors, torch.full_like(errors, 1 / len(errors))), measure=False)
         self.log("novelty", errors)  # the curve train/novelty
 
         bonus = self.bonus_weight * (errors / (errors.mean() + 1e-12)).detach()

@@ -78,7 +78,7 @@ def test_the_policy_file_alone_suffices_and_needs_no_pickle(monkeypatch):
 def test_a_module_named_in_a_file_is_imported_only_when_asked(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     Path("private_envs.py").write_text("import toy_envs")
-    train("private_envs:Trap-v0")
+    assert drl.evaluate(train("private_envs:Trap-v0"), episodes=1).mean > 0
     del sys.modules["private_envs"]
     drl.load("run")
     for call in (

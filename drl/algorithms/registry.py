@@ -167,9 +167,8 @@ def known_keys(algorithm: type[Algorithm]) -> list[str]:
 
 def _nearest_key(key: str, algorithm: type[Algorithm]) -> str:
     keys = [*known_keys(algorithm), *algorithm.model_fields]
-    schedules = [
-        known for known in keys if known.endswith((".epsilon", ".learning_rate", ".step_size", ".importance_exponent"))
-    ]
+    scheduled = (".epsilon", ".learning_rate", ".step_size", ".importance_exponent", ".entropy_weight")
+    schedules = [known for known in keys if known.endswith(scheduled)]
     keys += [f"{schedule}.{field}" for schedule in schedules for field in Ramp.model_fields | Piecewise.model_fields]
     key = key.replace("-", "_").lower()
     keys.append("callback")

@@ -169,9 +169,8 @@ class Policy:
         Actions that `mask` forbids get float32's lowest number. An action of several parts has a value for each
         combination.
         """
-        return self._output(
-            "q_values", observation, mask, f"{self.config.algorithm} learns v, not Q. Use policy.value."
-        )
+        lack = f"{self.config.algorithm} has no value for each action. Use policy.value."
+        return self._output("q_values", observation, mask, lack)
 
     def probabilities(self, observation: Any, mask: Any = None) -> Array:
         """Returns a policy-gradient agent's probabilities for one `observation`, in shape [action].
