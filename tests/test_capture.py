@@ -67,6 +67,7 @@ CASES = [
             "network": "impala",
             "set": {
                 "env_options.observation": "picture",
+                "features.codes": False,  # their planes would make the update too large for a tape
                 "model.spectral_norm": True,
                 "model.pool": 1,
                 "dqn.noisy": True,

@@ -96,7 +96,7 @@ def test_list_names_every_recipe(run):
     status, out, _ = run("list")
     names = (
         "a2c a3c c51 dqn dqn-fast dqn-nature drq expected-sarsa iqn mc-prediction monte-carlo pong ppo pqn q-learning "
-        "qr-dqn rainbow reinforce sarsa td-prediction"
+        "qr-dqn rainbow reinforce sac sarsa td-prediction td3"
     )
     assert (status, " ".join(line.split()[0] for line in out.splitlines())) == (0, names)
 

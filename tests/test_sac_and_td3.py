@@ -158,7 +158,6 @@ def test_the_scale_of_observations_and_rewards_changes_nothing():
 
     scales, seen = (2.0**-20, 2.0**20), np.array([0.6, 0.8, 2.0], np.float32)
     tiny, huge = (drl.load(quick("sac", lambda s=s: rescaled(s), out=f"run{s}")) for s in scales)
-    # They differ only in the few actions between the warm-up and the first update, which measures the observations.
     assert tiny.act(scales[0] * seen) == pytest.approx(huge.act(scales[1] * seen), abs=1e-3)
     assert tiny.value(scales[0] * seen) / scales[0] == pytest.approx(huge.value(scales[1] * seen) / scales[1], rel=1e-2)
 

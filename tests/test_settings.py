@@ -59,7 +59,7 @@ def test_numbers_parse_alike_in_files_and_flags(text):
         ("dqn.value_range=[3, 1]", "lowest return and then the highest"),
         ("eval.sample=true", "for policy gradients"),
         ("rollout.steps=8", "does not apply here, to dqn"),
-        ("device=tpu", "auto, cpu, cuda or mps"),
+        ("device=tpu", "auto, cpu, cuda, a numbered GPU such as cuda:1, or mps"),
         ("dqn=3", "it is a section"),
         ("dqn.epsilon=2", "between 0 and 1"),
         ("dqn.epsilon.over=soon", "dqn.epsilon.over cannot be"),

@@ -90,9 +90,11 @@ class TwinCriticAlgorithm(ReplayAlgorithm):
 
     def agent_arguments(self, spaces: Spaces, device: torch.device) -> dict[str, Any]:
         arguments, settings = super().agent_arguments(spaces, device), self.update_settings
+        # The first update measures the observations. Before it, the actions would depend on their units.
+        untrained_steps = settings.warmup_steps + math.ceil(settings.update_every_steps) + self.num_envs
         return arguments | {
             "actor_optimizer": self.build_optimizer(arguments["network"].actor_parameters()),
-            "random_steps": settings.warmup_steps if settings.random_warmup else 0,
+            "random_steps": untrained_steps if settings.random_warmup else 0,
             **settings.model_dump(include={"batch_size", "actor_every_updates", "target_mix", "normalise_rewards"}),
         }
 
