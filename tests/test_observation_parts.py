@@ -113,6 +113,42 @@ def test_small_codes_are_told_apart_and_pictures_are_only_scaled():
     assert picture[picture != 0].tolist() == pytest.approx([5 / 255, 200 / 255])
 
 
+def test_one_hot_codes_make_a_lone_object_stand_out():
+    grid = torch.full((1, 1, 2, 5), 2, dtype=torch.uint8)
+    grid[0, 0, 0, 0] = 5
+    planes = Codes((1, 2, 5), 255, 1 / 255, Flatten, one_hot=True)(grid).view(17, 10)
+    lone = [3, *[-1 / 3] * 9]  # one cell in ten, standardised
+    assert planes[1 + 5].tolist() == pytest.approx(lone, rel=0.01)
+    assert (-planes[1 + 2]).tolist() == pytest.approx(lone, rel=0.01)
+    assert planes[1:].count_nonzero() == 20
+
+
+class Corner(Rig):
+    """Like MiniGrid, it shows a small grid of codes."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(image=byte_box(7, 7, 3), direction=spaces.Discrete(4), mission=Mission())
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        image = self.np_random.integers(11, size=(7, 7, 3), dtype=np.uint8)
+        return {"image": image, "direction": 1, "mission": "go"}, 1.0, False, False, {}
+
+
+def test_minigrid_gets_its_own_recipe_and_exports(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("MiniGrid-Corner-v0", Corner, max_episode_steps=5, disable_env_checker=True)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    policy = drl.load(drl.train("ppo", spec.id, steps=40, num_envs=2, rollout={"steps": 8}, out="run", quiet=True))
+    assert (policy.config.network, policy.config.features.kind) == ("mlp", "one-hot")
+    observation = Corner().reset(seed=0)[0]
+    inputs = {"image": observation["image"][None], "direction": np.array([1])}
+    (value,) = onnxruntime.InferenceSession(drl.export(policy, "grid.onnx")).run(["value"], inputs)
+    assert value[0] == pytest.approx(policy.value(observation), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("recipe", "env", "settings"),
     [

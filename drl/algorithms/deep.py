@@ -135,7 +135,9 @@ class DeepAlgorithm(Algorithm):
     def sees_measurements(self, spaces: Spaces) -> bool:
         """Bytes and one-hot vectors have a known scale, and grids have edges in the environment's own units."""
         floats = spaces.kind == "vector" and spaces.dtype == np.float32 and not spaces.discrete_sizes
-        return (floats or any(part.is_measurement for part in spaces.parts)) and self.features.kind == "raw"
+        return (floats or any(part.is_measurement for part in spaces.parts)) and (
+            self.features.kind == "raw" or bool(spaces.images)
+        )
 
     def build_normaliser(
         self, spaces: Spaces, kind: type[nets.RunningMoments] = nets.RunningMoments
@@ -250,7 +252,8 @@ class DeepAlgorithm(Algorithm):
         yield from feature_rules(kind := self.features.kind, self.convolves)
         own, network = self.has_own_network, f"with the network {self.network}"
         layered = self.network == "mlp" or self.convolves
-        yield self.convolves and kind != "raw", "features.kind", network
+        has_grids = any(image.may_hold_codes for image in spaces.images)
+        yield self.convolves and kind != "raw" and not (kind == "one-hot" and has_grids), "features.kind", network
         yield not self.model.hidden, "model.activation model.layer_norm", "without model.hidden"
         yield not layered, "model.activation", network
         yield self.model.recurrent == "none", "model.recurrent_size", "without model.recurrent"
@@ -260,8 +263,8 @@ class DeepAlgorithm(Algorithm):
         yield not self.convolves, "model.centre_filters", network
         yield own, "features.scale features.edges features.bounds features.tiles features.tilings", network
         yield own, "features.codes", network
-        has_grids = any(image.may_hold_codes for image in spaces.images)
         yield not has_grids, "features.codes", "without a small image of bytes"
+        yield kind == "one-hot", "features.codes", "with features.kind=one-hot"
         yield not spaces.is_nested, "features.flatten", "without a Dict or Tuple observation"
         has_only_images = not self.features.flatten and spaces.images == spaces.parts
         yield has_only_images, "features.scale", "on the images of a Dict or Tuple, which their bounds scale"

@@ -53,14 +53,15 @@ def build_inputs(
     `for_vector` adds layers to the numbers that are joined to images.
     """
     features = config.features
-    is_raw = features.kind == "raw" and config.network != "tabular"
-    if not (for_image or (is_raw and (spaces.images or spaces.packing))):
+    one_hot = features.kind == "one-hot" and any(image.may_hold_codes for image in spaces.images)
+    reads_parts = (features.kind == "raw" or one_hot) and config.network != "tabular"
+    if not (for_image or (reads_parts and (spaces.images or spaces.packing))):
         return build_features(config, spaces)
 
     def encoder_of(image: Image, scale: float) -> nets.Encoder:
         build = for_image or nets.Flatten
-        if features.codes and image.may_hold_codes:
-            return Codes(image.shape, int(image.highest), scale, lambda shape: build(shape, 1.0))
+        if (features.codes or one_hot) and image.may_hold_codes:
+            return Codes(image.shape, int(image.highest), scale, lambda shape: build(shape, 1.0), one_hot)
         return build(image.shape, scale)
 
     if spaces.packing is None:

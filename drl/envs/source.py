@@ -113,10 +113,11 @@ class EnvSource(ABC):
         """Which of a recipe's files suit it, best first: one for this environment, or for its spaces."""
         if self.protocol:
             return ["atari"]
-        if self.spaces.images:
-            return ["image"]
         # A function counts as the registered environment that it wraps.
         env_id = without_checksum(self.name).removeprefix(FUNCTION_PREFIX).rpartition(":")[2]
+        if images := self.spaces.images:
+            is_minigrid = env_id.startswith(("MiniGrid-", "BabyAI-")) and all(image.may_hold_codes for image in images)
+            return ["minigrid", "image"] if is_minigrid else ["image"]
         own = "maze" if self.maze is not None and "layout" in self.options else _OWN_FAMILIES.get(env_id)
         return [*filter(None, [own]), self.spaces.actions.family or self.spaces.kind]
 

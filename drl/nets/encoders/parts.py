@@ -9,7 +9,8 @@ from torch.nn import functional
 from drl.core.packing import Packing
 from drl.nets.encoders.basic import Encoder
 
-_MOST_CODE_BITS = 5
+_MOST_CODE_BITS, _MOST_ONE_HOT_BITS = 5, 4
+_SMALLEST_VARIANCE = 1e-3  # leaves the nearly black plane of brightness quiet
 
 
 class Joined(Encoder):
@@ -57,24 +58,36 @@ class Codes(Encoder):
         highest: The largest byte that its space allows.
         scale: Multiplies the brightness.
         build: Makes the encoder, from the shape of its input.
+        one_hot: In place of the bits, each code up to 15 gets a plane, which is standardised over the image. A lone
+            key then stands out as much as all the walls do.
     """
 
     planes: Tensor
 
     def __init__(
-        self, shape: Sequence[int], highest: int, scale: float, build: Callable[[tuple[int, ...]], Encoder]
+        self,
+        shape: Sequence[int],
+        highest: int,
+        scale: float,
+        build: Callable[[tuple[int, ...]], Encoder],
+        one_hot: bool = False,
     ) -> None:
         super().__init__()
-        bits = min(highest.bit_length(), _MOST_CODE_BITS)
-        self._code_count = 2**bits
-        pixels = [[byte * scale, *[0] * bits] for byte in range(256)]
-        codes = [[code * scale, *(code >> bit & 1 for bit in range(bits))] for code in range(self._code_count)]
+        bits = min(highest.bit_length(), _MOST_ONE_HOT_BITS if one_hot else _MOST_CODE_BITS)
+        self._code_count, self._standardises = 2**bits, one_hot
+        patterns = [1 << code if one_hot else code for code in range(self._code_count)]
+        width = patterns[-1].bit_length()
+        pixels = [[byte * scale, *[0] * width] for byte in range(256)]
+        codes = [[code * scale, *(ones >> bit & 1 for bit in range(width))] for code, ones in enumerate(patterns)]
         self.register_buffer("planes", torch.tensor(pixels + codes, dtype=torch.float32), persistent=False)
-        self.encoder = build((shape[0] * (1 + bits), *shape[1:]))
+        self.encoder = build((shape[0] * (1 + width), *shape[1:]))
         self.features = self.encoder.features
 
     def forward(self, images: Tensor) -> Tensor:
         cells = images.permute(0, 2, 3, 1).long()
         holds_codes = cells.amax((1, 2, 3), keepdim=True) < self._code_count
         planes = functional.embedding(cells + 256 * holds_codes, self.planes)
-        return self.encoder(planes.flatten(3).permute(0, 3, 1, 2))
+        planes = planes.flatten(3).permute(0, 3, 1, 2)
+        if self._standardises:
+            planes = functional.layer_norm(planes, planes.shape[2:], eps=_SMALLEST_VARIANCE)
+        return self.encoder(planes)
