@@ -144,8 +144,8 @@ def test_minigrid_gets_its_own_recipe_and_exports(monkeypatch):
     policy = drl.load(drl.train("ppo", spec.id, steps=40, num_envs=2, rollout={"steps": 8}, out="run", quiet=True))
     assert (policy.config.network, policy.config.features.kind) == ("mlp", "one-hot")
     observation = Corner().reset(seed=0)[0]
-    inputs = {"image": observation["image"][None], "direction": np.array([1])}
-    (value,) = onnxruntime.InferenceSession(drl.export(policy, "grid.onnx")).run(["value"], inputs)
+    inputs = {"observation.image": observation["image"][None], "observation.direction": np.array([1])}
+    (value,) = ReferenceEvaluator(str(drl.export(policy, "grid.onnx"))).run(["value"], inputs)
     assert value[0] == pytest.approx(policy.value(observation), abs=1e-4)
 
 

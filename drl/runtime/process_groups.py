@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -38,8 +38,9 @@ class ProcessTeam(Team):
         self.rank, self.size = launch.rank, launch.size
         # NCCL starts only when a tensor on a GPU first needs it.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-        self._learning = dist.new_group(backend=backend)
-        self._commands = dist.new_group(backend="gloo", timeout=_IDLING)
+        with _starting_polite_threads():
+            self._learning = dist.new_group(backend=backend)
+            self._commands = dist.new_group(backend="gloo", timeout=_IDLING)
 
     def gather(self, value: _Value, patiently: bool = False) -> list[_Value]:
         values = [value] * self.size
@@ -78,7 +79,18 @@ class ProcessTeam(Team):
         return total.flatten()[0], mean, (shares * (variances + (means - mean).square())).sum(0)
 
     def sum_(self, tensor: Tensor) -> None:
-        _call(dist.all_reduce, tensor, group=self._learning)
+        if self.size == 2 and tensor.is_cpu:
+            _call(self._add_partners, tensor)
+        else:
+            _call(dist.all_reduce, tensor, group=self._learning)
+
+    def _add_partners(self, tensor: Tensor) -> None:
+        """One exchange, where gloo's ring takes several in a row. a + b has the same bits as b + a."""
+        theirs, partner, group = torch.empty_like(tensor), 1 - self.rank, self._learning
+        for work in (dist.irecv(theirs, partner, group), dist.isend(tensor, partner, group)):
+            assert work is not None, "both ranks are in the group"
+            work.wait()
+        tensor.add_(theirs)
 
     def broadcast(self, value: Any = None) -> Any:
         """Rank 0's value."""
@@ -99,6 +111,21 @@ class ProcessTeam(Team):
     def abort(self) -> None:
         """NCCL's orderly shutdown waits for unfinished sums, which a failed rank will never take part in."""
         self._learning.abort()
+
+
+@contextmanager
+def _starting_polite_threads() -> Iterator[None]:
+    """On Linux, threads that start within this do not interrupt a running thread when they wake.
+
+    With every core busy, gloo's thread otherwise takes the core from a sender that holds its lock, and spins for the
+    rest of a time slice. That makes a small all-reduce about ten times as slow.
+    """
+    with ExitStack() as undo:
+        with suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _call(collective: Callable[..., object], *args: Any, **kwargs: Any) -> None:

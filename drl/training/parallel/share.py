@@ -16,8 +16,9 @@ from drl.runtime.process_groups import ProcessTeam
 from drl.training.parallel.transfer import on_host
 from drl.training.startup import build_alone
 
-# The ranks compare counts after this many turns. Doing so at each would have the quicker rank wait every time.
-TURNS_PER_STRIDE = 8
+# The ranks compare counts after a stride of several turns. Doing so at each would have the quicker rank wait every time.
+# Ranks that fill a rollout have no gradient to wait for meanwhile, so they gain from longer strides.
+_SHORTEST_STRIDE, _LONGEST_STRIDE = 8, 32
 
 
 class Share:
@@ -36,7 +37,9 @@ class Share:
             raise UserError(f"{config.algorithm} has a loop of its own, which cannot be shared out by torchrun.")
         self.loop = self.trainer.loop
         self._turns = iter(self.loop)
-        self._stride_steps = config.num_envs * TURNS_PER_STRIDE  # of the last stride, on all ranks
+        between_updates = self.loop.rollout.steps if isinstance(self.loop, RolloutLoop) else 1
+        self._stride_turns = min(max(between_updates, _SHORTEST_STRIDE), _LONGEST_STRIDE)
+        self._stride_steps = config.num_envs * self._stride_turns  # of the last stride, on all ranks
 
     def stride(self, is_signalled: bool = False) -> tuple[list[Episode], bool]:
         """Returns the episodes that ended on all ranks, and whether any rank has had a signal to stop."""
@@ -44,15 +47,15 @@ class Share:
         if not start:  # also when resuming a run that was stopped before its first step
             self._start_alike()
         with ranks.learning_with(self._team):
-            for turn in range(1, TURNS_PER_STRIDE + 1):
+            for turn in range(1, self._stride_turns + 1):
                 under_way = loop.steps_under_way
-                loop.steps = before = start + self._stride_steps * turn // TURNS_PER_STRIDE - under_way
+                loop.steps = before = start + self._stride_steps * turn // self._stride_turns - under_way
                 turns.append((under_way, [(end - before, *rest) for end, *rest in next(self._turns)]))
         reports, signals = zip(*self._team.gather((turns, is_signalled)), strict=True)
 
         # Steps are numbered as one process would: turn by turn, and within a turn in the order of the environments.
         episodes, loop.steps = [], start
-        for steps, ended in (report[turn] for turn in range(TURNS_PER_STRIDE) for report in reports):
+        for steps, ended in (report[turn] for turn in range(self._stride_turns) for report in reports):
             episodes += [Episode(loop.steps + offset, *rest) for offset, *rest in ended]
             loop.steps += steps
         self._stride_steps = loop.steps - start
