@@ -36,6 +36,7 @@ class ProcessTeam(Team):
 
     def __init__(self, launch: Launch) -> None:
         self.rank, self.size = launch.rank, launch.size
+        self._inboxes: dict[tuple[torch.Size, torch.dtype], Tensor] = {}  # fresh memory would fault in at each use
         # NCCL starts only when a tensor on a GPU first needs it.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         with _starting_polite_threads():
@@ -86,7 +87,10 @@ class ProcessTeam(Team):
 
     def _add_partners(self, tensor: Tensor) -> None:
         """One exchange, where gloo's ring takes several in a row. a + b has the same bits as b + a."""
-        theirs, partner, group = torch.empty_like(tensor), 1 - self.rank, self._learning
+        if (form := (tensor.shape, tensor.dtype)) not in self._inboxes:
+            with torch.inference_mode(False):  # a tape's replay may be the first to need it
+                self._inboxes[form] = torch.empty_like(tensor)
+        theirs, partner, group = self._inboxes[form], 1 - self.rank, self._learning
         for work in (dist.irecv(theirs, partner, group), dist.isend(tensor, partner, group)):
             assert work is not None, "both ranks are in the group"
             work.wait()

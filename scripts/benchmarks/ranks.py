@@ -14,7 +14,7 @@ import psutil
 import torch
 
 import drl
-from drl.runtime import ranks
+from drl.runtime import machine, ranks
 from drl.runtime.process_groups import joining
 from drl.storage.events import read_points
 
@@ -33,16 +33,16 @@ def _finish(process: subprocess.Popen[bytes]) -> None:
         raise subprocess.CalledProcessError(process.returncode, process.args)
 
 
-def _speed(size: int, recipe: str, env: str, untimed: int, timed: int) -> float:
+def _speed(size: int, recipe: str, env: str, untimed: int, timed: int, *options: str) -> float:
     with tempfile.TemporaryDirectory() as out:
-        watching = ["--set=eval.episodes=0", f"--set=log.every_steps={untimed}"]
+        watching = ["--set=eval.episodes=0", f"--set=log.every_steps={untimed}", *options]
         _finish(_train(size, out, recipe, f"--env={env}", f"--steps={untimed + timed}", *watching))
         first, *_, last = (point for point in read_points(Path(out), "train/learning_rate") if point[0] >= untimed)
     return (last[0] - first[0]) / (last[1] - first[1])
 
 
-def beside_one_process(recipe: str, env: str, untimed: int, timed: int, repeats: int) -> str:
-    pairs = [[_speed(size, recipe, env, untimed, timed) for size in (1, 2)] for _ in range(repeats)]
+def beside_one_process(recipe: str, env: str, untimed: int, timed: int, repeats: int, *options: str) -> str:
+    pairs = [[_speed(size, recipe, env, untimed, timed, *options) for size in (1, 2)] for _ in range(repeats)]
     one, two = map(statistics.median, zip(*pairs, strict=True))
     return f"{two:,.0f} steps/s on two ranks, {two / one:.2f}× one process's {one:,.0f}"
 
@@ -78,7 +78,7 @@ def all_reduce() -> str:
 
 def _time_averaging() -> None:
     medians = []
-    with joining(ranks.launch()) as team:
+    with joining(ranks.launch()) as team, machine.torch_settings(threads=1, tf32=False):
         for weights in (10_000, 100_000, 2_000_000):
             gradients, seconds = [torch.zeros(weights)], []
             for _ in range(300):
@@ -92,6 +92,7 @@ def _time_averaging() -> None:
 
 ROWS: dict[str, Callable[[], str]] = {
     "ranks-ppo-walker": partial(beside_one_process, "ppo", "Walker2d-v5", 4096, 40_960, 3),
+    "ranks-ppo-walker-64": partial(beside_one_process, "ppo", "Walker2d-v5", 16_384, 49_152, 3, "--num-envs=64"),
     "ranks-dqn-fast": partial(beside_one_process, "dqn-fast", "breakout", 10_000, 20_000, 1),
     "ranks-all-reduce": all_reduce,
     "ranks-kills": kills,
