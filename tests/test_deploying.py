@@ -6,6 +6,7 @@ import re
 import tracemalloc
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import imageio_ffmpeg
@@ -21,6 +22,7 @@ import drl
 from drl import nets
 from drl.core import extras
 from drl.envs import AtariEnv
+from drl.policies.recording import _following_the_robot
 
 PONG = ROOT / "checkpoints/pretrained/pong.safetensors"
 
@@ -220,3 +222,13 @@ def test_your_own_network_is_exported_for_any_batch_size_or_refused():
     for network in (Closed, Branching):
         with pytest.raises(drl.UserError, match="cannot be exported for any batch size"):
             drl.export(train(steps=1, network=network, out=network.__name__), "closed.onnx")
+
+
+@pytest.mark.parametrize(("options", "camera"), [({}, 1), ({"default_camera_config": {"distance": 9}}, -1)])
+def test_a_video_of_mujoco_follows_the_robot_unless_a_camera_was_chosen(options, camera):
+    model = SimpleNamespace(ncam=2, camera=lambda number: SimpleNamespace(name=["side", "track"][number]))
+    renderer = SimpleNamespace(camera_id=-1)
+    core = SimpleNamespace(model=model, mujoco_renderer=renderer, spec=SimpleNamespace(kwargs=options))
+    with _following_the_robot(SimpleNamespace(unwrapped=core)):
+        assert renderer.camera_id == camera
+    assert renderer.camera_id == -1

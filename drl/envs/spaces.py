@@ -90,7 +90,9 @@ class Spaces:
         self._tuples = [(path, len(space)) for path, space in everything if isinstance(space, spaces.Tuple)]
         arrays = [(path, space) for path, space in everything if children(space) is None and not is_text(space)]
         if not arrays:
-            raise UserError("Empty or Text observations have no numbers to learn from. Wrap the environment to give some.")
+            raise UserError(
+                "Empty or Text observations have no numbers to learn from. Wrap the environment to give some."
+            )
         if self.num_actions > MAX_ACTIONS or sum(spaces.flatdim(space) for _, space in arrays) > MAX_STATES:
             raise UserError(
                 f"This environment is too large: the limits are {MAX_ACTIONS:,} actions, "

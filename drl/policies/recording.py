@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,8 @@ def record_video(
     panel = _Panel(policy, source) if overlay else None
 
     def add_frame(episode: Playing, env: Env) -> None:
-        frame = _rgb_bytes(env.render(), source.name)
+        with _following_the_robot(env):
+            frame = _rgb_bytes(env.render(), source.name)
         if (zoom := -(-_SMALLEST_SIDE // min(frame.shape[:2]))) > 1:
             frame = frame.repeat(zoom, 0).repeat(zoom, 1)
         add(np.hstack([frame, panel.draw(episode, len(frame))]) if panel else frame)
@@ -59,6 +60,22 @@ def _without_a_display() -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def _following_the_robot(env: Env) -> Iterator[None]:
+    """Gymnasium 1.4's default MuJoCo camera stands still, and a walker soon leaves its view. The model's own follows.
+
+    A camera that the user chose stays, and so does the one that any pixel observations come from.
+    """
+    core: Any = getattr(env, "unwrapped", None)
+    renderer = getattr(core, "mujoco_renderer", None)
+    chosen = getattr(core, "spec", None) and any("camera" in option for option in core.spec.kwargs)
+    with ExitStack() as undo:
+        if renderer and not chosen and renderer.camera_id == -1:
+            undo.callback(setattr, renderer, "camera_id", -1)
+            renderer.camera_id = next((i for i in range(core.model.ncam) if core.model.camera(i).name == "track"), -1)
+        yield
 
 
 def _rgb_bytes(rendered: Any, name: str) -> Array:

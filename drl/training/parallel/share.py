@@ -16,7 +16,7 @@ from drl.runtime.process_groups import ProcessTeam
 from drl.training.parallel.transfer import on_host
 from drl.training.startup import build_alone
 
-# The ranks compare counts after a stride of several turns. Doing so at each would have the quicker rank wait every time.
+# The ranks compare counts after a stride of several turns. Doing so at each turn would keep the quicker rank waiting.
 # Ranks that fill a rollout have no gradient to wait for meanwhile, so they gain from longer strides.
 _SHORTEST_STRIDE, _LONGEST_STRIDE = 8, 32
 
