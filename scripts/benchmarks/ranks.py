@@ -79,7 +79,7 @@ def all_reduce() -> str:
 def _time_averaging() -> None:
     medians = []
     with joining(ranks.launch()) as team, machine.torch_settings(threads=1, tf32=False):
-        for weights in (10_000, 100_000, 2_000_000):
+        for weights in (10_000, 100_000, 1_000_000):
             gradients, seconds = [torch.zeros(weights)], []
             for _ in range(300):
                 began = time.perf_counter()

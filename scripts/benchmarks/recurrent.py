@@ -45,6 +45,6 @@ _NO_VELOCITY = ["benchmarks.novelocity_env:CartPoleNoVelocity-v0"]
 ROWS = {
     "no-velocity": partial(_with_gru, ["ppo", "pqn"], _NO_VELOCITY, 3, steps="100k"),
     "no-velocity-50k": partial(_with_gru, ["ppo", "pqn"], _NO_VELOCITY, 3, steps="50k"),
-    "minigrid-doorkey": partial(scores, ["ppo"], ["minigrid:MiniGrid-DoorKey-5x5-v0"], 1, episodes=100, steps="50k"),
+    "minigrid-doorkey": partial(scores, ["ppo"], ["minigrid:MiniGrid-DoorKey-5x5-v0"], 1, episodes=100, steps="100k"),
     "minigrid-memory": partial(_with_gru, ["ppo"], ["minigrid:MiniGrid-MemoryS9-v0"], 1, steps="1M"),
 }
