@@ -23,7 +23,7 @@ def scores(recipes: Iterable[str], envs: Iterable[str], seeds: int, episodes: in
                 run = drl.train(recipe, env, seed=seed, out=out, quiet=True, **settings)
                 late = [score for step, score in read_curve(run.path, "episode/return") if step > 0.9 * run.steps]
                 score = drl.evaluate(run, episodes=episodes).mean
-            results.append(f"{score:.1f} (training {statistics.fmean(late):.1f}, {run.seconds:.0f} s)")
+            results.append(f"{score:,.5g} (training {statistics.fmean(late):,.5g}, {run.seconds:.0f} s)")
         lines.append(f"  {recipe} on {env}: {', '.join(results)}")
     return "\n".join(lines)
 
