@@ -32,6 +32,9 @@ CASES = [
     ("a2c", "Taxi-v4", 8000, {}),
     ("monte-carlo", "FrozenLake-v1", 15_000, {}),
     ("a3c", "CartPole-v1", 20_000, {}),
+    ("sac", "Pendulum-v1", 3000, {"max_episode_steps": 50}),
+    ("td3", "Pendulum-v1", 3000, {"max_episode_steps": 50}),
+    ("ppo", "CartPole-v1", 5000, {"model.recurrent": "lstm"}),
 ]
 
 
