@@ -79,6 +79,11 @@ def test_mistakes_name_their_cause(assignment, message):
         resolve(assignment)
 
 
+def test_a_function_as_a_learning_rate_is_told_the_form_of_a_schedule():
+    with pytest.raises(drl.UserError, match=r"optimizer\.learning_rate cannot be a function.*'start'"):
+        drl.train("ppo", "CartPole-v1", optimizer={"learning_rate": lambda remaining: 1e-3 * remaining})
+
+
 def test_schedules_can_be_changed_in_part_or_in_kind():
     assert resolve("dqn.epsilon.end=0.2").dqn.epsilon == Ramp(start=1, end=0.2, over="20%")
     assert resolve("dqn.epsilon.kind=exponential", "dqn.epsilon.over=5k").dqn.epsilon.over == 5000

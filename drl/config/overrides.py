@@ -84,6 +84,8 @@ def explain_value(error: ErrorDetails) -> str:
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] in ("model_type", "dict_type"):
         reason = f"it is a section, so write {key}.KEY=VALUE"
+    if callable(error["input"]) and "<constant>" in error["loc"]:
+        return f"{key} cannot be a function. Give a number, or a schedule such as {{'start': 0.001, 'end': 0.0001}}."
     if isinstance(error["input"], dict) and error["type"] == "value_error":
         return f"{key}.{reason}." if key else f"{reason}."
     return f"{key} cannot be {error['input']!r}: {reason}."
