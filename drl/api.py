@@ -13,7 +13,7 @@ from drl.config.schema import dotted
 from drl.core.errors import UserError
 from drl.core.spelling import option
 from drl.envs import EnvFunction, find_env
-from drl.envs.names import import_requested
+from drl.envs.names import import_requested, module_list, module_of
 from drl.experiments.matching import Placement, place
 from drl.experiments.probing import Experiment
 from drl.experiments.request import RecipeName, Request
@@ -221,6 +221,9 @@ def evaluate(
     elif isinstance(policy, Policy | str | os.PathLike):
         player = policy if isinstance(policy, Policy) else load(policy, imports=imports)
         settings = evaluation_settings(player, episodes=episodes, epsilon=epsilon, sample=sample)
+        if isinstance(policy, Run):  # this process trained it, so its modules were allowed then
+            trained_in = filter(None, map(module_of, (policy.config.env, policy.config.eval_env)))
+            imports = [*module_list(imports), *trained_in]
         source = scored_source(player.config, env, imports, env_options, limit)
     else:
         raise UserError(

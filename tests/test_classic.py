@@ -116,7 +116,7 @@ def test_prediction_matches_policy_evaluation(recipe):
     learned = drl.load(train(recipe, ROBOT, steps="200k"))
     assert [learned.value(s) for s in range(9)] == pytest.approx(policy_evaluation(mdp, None, 0.8), abs=6)
     assert {learned.act(6, mdp.legal[6]) for _ in range(50)} == {RIGHT, UP}
-    with pytest.raises(drl.UserError, match="learns v"):
+    with pytest.raises(drl.UserError, match="no value for each action"):
         learned.q_values(6)
 
     train("q-learning", ROBOT, out="best", steps=5000)

@@ -38,7 +38,7 @@ def test_every_recipe_file_is_for_some_environment():
     Path("mine.txt").write_text("S.G")
     assert find_env("mine.txt").families == ["maze", "discrete"]
     families = {family for env in envs for family in find_env(env).families}
-    assert {path.stem for path in RECIPES.glob("*/*.toml")} - families == {"default", "image", "swimmer"}
+    assert {path.stem for path in RECIPES.glob("*/*.toml")} - families == {"default", "image", "minigrid", "swimmer"}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 import zlib
 from collections.abc import Collection
 from importlib import import_module
@@ -68,10 +67,7 @@ def not_permitted(name: str, module: str) -> UserError:
 
 
 def require_permission(env: Any, imports: Collection[str]) -> None:
-    """A module that the user has already had imported, as by training in its environment, needs no second word."""
-    if not isinstance(env, str) or (module := module_of(env)) is None:
-        return
-    if module not in module_list(imports) and not (module in _requested_modules and module in sys.modules):
+    if isinstance(env, str) and (module := module_of(env)) is not None and module not in module_list(imports):
         raise not_permitted(f"The environment {env!r}", module)
 
 
