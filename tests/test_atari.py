@@ -108,6 +108,19 @@ def test_the_single_game_passes_gymnasiums_checker():
     check_env(AtariEnv("pong"), skip_render_check=True)
 
 
+def test_make_env_renders_atari_in_colour_when_asked():
+    env, plain = (drl.make_env("pong", render_mode=mode, frame_stack=2) for mode in ("rgb_array", None))
+    assert (env.render_mode, plain.render_mode) == ("rgb_array", None)
+    assert np.array_equal(env.reset(seed=0)[0], plain.reset(seed=0)[0])
+    assert np.array_equal(env.step(2)[0], plain.step(2)[0])
+    frame = env.render()
+    assert (frame.shape, frame.dtype, plain.render()) == ((210, 160, 3), np.uint8, None)
+    assert np.ptp(frame, axis=2).max() > 100
+    with pytest.raises(drl.UserError, match="HumanRendering"):
+        drl.make_env("pong", render_mode="human")
+    assert drl.make_env("FrozenLake-v1", render_mode="ansi").render_mode == "ansi"
+
+
 @pytest.mark.usefixtures("fake_atari")
 @pytest.mark.parametrize("env", ["BreakoutNoFrameskip-v4", "ALE/Breakout-v5"])
 def test_scores_are_real_and_of_whole_games(env):

@@ -70,6 +70,16 @@ def make_env(env: str | os.PathLike[str] | EnvFunction, *, max_episode_steps: in
         env: A Gymnasium id, "module:Id", an Atari game, a maze file, or a function that makes an environment.
         max_episode_steps: Truncates each episode after this many steps. The default is the environment's own limit,
             or else 10,000.
-        options: Keywords for the id's environment, as in the setting `env_options`.
+        options: Keywords for the id's environment, as in the setting `env_options`. With `render_mode="rgb_array"`,
+            an Atari game's `render` gives the screen in colour.
     """
-    return find_env(env, options, max_episode_steps).single()
+    # Other environments take `render_mode` themselves. For Atari it is no option, since a run must not save it.
+    is_atari = isinstance(env, str | os.PathLike) and names.atari_game(os.fspath(env).strip())
+    render_mode = options.pop("render_mode", None) if is_atari else None
+    if render_mode not in (None, "rgb_array"):
+        raise UserError(
+            f'Atari\'s render_mode must be "rgb_array", not {render_mode!r}. '
+            "For a window, wrap that environment in gymnasium.wrappers.HumanRendering."
+        )
+    source = find_env(env, options, max_episode_steps)
+    return (source.rendering() if render_mode else source).single()
