@@ -1,4 +1,4 @@
-"""Asking for a pretrained agent away from the repository says how to get it."""
+"""Asking for a pretrained agent or an extra away from the repository says how to get it."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 from support import ROOT
 
 import drl
+from drl.core.extras import require_extra
 from drl.storage import pretrained
 
 PONG = "checkpoints/pretrained/pong.safetensors"
@@ -62,3 +63,18 @@ def test_any_other_install_names_the_folder_to_copy(installed_from, record):
     if record:
         installed_from("{" if record == "damaged" else json.dumps({"url": wheel.as_uri(), "archive_info": {}}))
     assert f"Copy the folder {Path(PONG).parent} from a clone" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("record", "requirement"),
+    [
+        ({"url": "file:///src/drl", "dir_info": {}}, ".[video]"),
+        ({"url": "file:///src/drl.whl", "archive_info": {}}, "drl[video] @ file:///src/drl.whl"),
+        ({"url": "file:///src", "vcs_info": {"vcs": "git", "commit_id": "12ab"}}, "drl[video] @ git+file:///src@12ab"),
+    ],
+)
+def test_a_missing_extra_is_to_be_installed_from_where_drl_came(installed_from, record, requirement):
+    installed_from(json.dumps(record))
+    with pytest.raises(drl.UserError, match="needs absent_package") as error:
+        require_extra("video", "json", "absent_package")
+    assert str(error.value).endswith(f'pip install "{requirement}"')

@@ -1,12 +1,11 @@
 """Telling a user where the pretrained agents are. They would make a wheel many times larger, so it leaves them out."""
 
-import json
 import shlex
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
+
+from drl.core.extras import install_origin
 
 _FOLDER = Path("checkpoints/pretrained")
 _ABOVE_PACKAGE = Path(__file__).resolve().parents[2]  # the repository, unless drl is installed from a wheel
@@ -16,7 +15,7 @@ def advice_for_missing_policy(file: Path) -> str:
     """What to do about a policy file that does not exist."""
     if file.parent.parts[-2:] != _FOLDER.parts:
         return "Give a run's folder, or a .safetensors file."
-    origin = _install_origin()
+    origin = install_origin()
     source = urlsplit(origin.get("url", ""))
     installed_from = [Path(url2pathname(source.path))] if source.scheme == "file" else []
     for folder in (repository / _FOLDER for repository in (_ABOVE_PACKAGE, *installed_from)):
@@ -34,11 +33,3 @@ def advice_for_missing_policy(file: Path) -> str:
         f"  git -C drl-source checkout {checkout['commit_id']}\n"  # a later agent may need a later drl
         f"Then use {'drl-source' / _FOLDER / file.name}"
     )
-
-
-def _install_origin() -> dict[str, Any]:
-    """The installer's record of the folder, archive or git URL that drl came from (PEP 610). It may be empty."""
-    try:
-        return json.loads(metadata.distribution("drl").read_text("direct_url.json") or "{}")
-    except (metadata.PackageNotFoundError, json.JSONDecodeError):
-        return {}
