@@ -92,6 +92,13 @@ def test_a_mistake_gets_status_2_and_one_line(run, line, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_help_shows_each_commands_whole_summary(run):
+    status, out, _ = run("--help")
+    summaries = out.partition("Commands:\n")[2].splitlines()
+    assert (status, len(summaries)) == (0, len(cli.app.registered_commands))
+    assert not [line for line in summaries if line.endswith("...")]
+
+
 def test_list_names_every_recipe(run):
     status, out, _ = run("list")
     names = (

@@ -80,7 +80,9 @@ class ReplayAlgorithm(DeepAlgorithm):
         network, replay = loop.agent.actor, loop.replay
         notes = note_on_placement(self.machine.replay, replay, device)
         if (warmup := self.update_settings.warmup_steps) >= self.steps:
-            notes += (f"Learning starts after {self.section}.warmup_steps, {warmup:,}, so this run has none.",)
+            notes += (
+                f"This run ends during the warm-up ({self.section}.warmup_steps={warmup}), so it learns nothing.",
+            )
         threads = self.torch_threads(resources.cores, device, network, resources.source.spaces)
         disk_bytes = self.checkpoint_bytes(network, min(self.steps, replay.capacity) * replay.row_bytes)
         return Trainer(loop, lambda: network, device, threads, disk_bytes, notes)

@@ -4,7 +4,7 @@ from drl.cli.shared import Device, fail
 
 
 def check(device: Device = "auto") -> None:
-    """Check in about a minute that this machine trains correctly, and time it."""
+    """Check that this machine trains correctly, and time it."""
     from drl.diagnostics import Bench, run_checks
 
     bench, failed = Bench(device or "auto"), 0

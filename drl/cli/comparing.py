@@ -15,7 +15,7 @@ def report(
     runs: Annotated[list[str], Argument(metavar="RUN...", help="Runs' folders, or folders that hold runs.")],
     out: Annotated[str, Option(metavar="DIR", help="For the page, its pictures and its CSV files.")],
 ) -> None:
-    """Compare runs: learning curves, final scores and human-normalised Atari scores."""
+    """Compare runs by their learning curves and final scores."""
     _print_report(drl.report(runs, out))
 
 
@@ -55,7 +55,7 @@ def sweep(
     imports: Imports = None,
     quiet: Quiet = False,
 ) -> None:
-    """Train many environments, seeds and settings on Ray, and report on them."""
+    """Train and compare many environments, seeds and settings, on Ray."""
     result = drl.sweep(
         recipe, env, seeds=seeds, out=out, address=address,
         grid=grid or (), search=search or (), trials=trials, trials_at_once=trials_at_once,

@@ -32,13 +32,15 @@ def evaluate(
         list[str] | None, Option("--env-options", "--set", metavar="KEY=VALUE", help="One of the env_options.")
     ] = None,
     max_episode_steps: Annotated[str | None, Option(metavar="N", help="Cut each episode there.")] = None,
-    epsilon: Annotated[float | None, Option(metavar="P", help="Of a random action. Default: the run's.")] = None,
-    sample: Annotated[bool | None, Option(help="Draw a policy gradient's actions. Default: the run's.")] = None,
+    epsilon: Annotated[
+        float | None, Option(metavar="P", help="The probability of a random action. Default: the run's.")
+    ] = None,
+    sample: Annotated[bool | None, Option(help="Sample the policy's actions. Default: the run's.")] = None,
     device: Device = "cpu",
     imports: Imports = None,
     as_json: Json = False,
 ) -> None:
-    """Score a saved policy, or a function from an observation to an action."""
+    """Score a saved policy, or a function that chooses actions."""
     from drl.config.overrides import from_assignments, merge
     from drl.config.plugins import PART_NAME, locate
     from drl.envs.names import import_user_module
@@ -81,5 +83,5 @@ def export(
 
 
 def show(run: Saved, plot: Plot = None, imports: Imports = None) -> None:
-    """Print the Q-table that an agent has learned, or draw the bicycle's progress."""
+    """Print an agent's Q-table or values, or the bicycle's progress."""
     print(drl.show(run, plot, imports=imports or ()))

@@ -9,10 +9,10 @@ from typer import Argument, Option
 Steps = Annotated[str | None, Option(metavar="N", help="The run's total: 1000000, 1_000_000, 1e6 or 1M.")]
 Gamma = Annotated[str | None, Option(metavar="G", help="The discount.")]
 NumEnvs = Annotated[str | None, Option(metavar="N", help="Environments played at once.")]
-Network = Annotated[str | None, Option(metavar="KIND", help="auto, tabular, linear, mlp, cnn or impala.")]
+Network = Annotated[str | None, Option(metavar="KIND", help="auto, tabular, linear, mlp, cnn, impala or module:Name.")]
 EvalEnv = Annotated[str | None, Option(metavar="ID", help="Evaluate in this environment, not in --env.")]
 InitFrom = Annotated[str | None, Option(metavar="RUN|FILE", help="Start from these trained weights.")]
-Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]|mps", help="auto takes a GPU where it is faster.")]
+Device = Annotated[str | None, Option(metavar="auto|cpu|cuda[:N]|mps", help="auto takes a GPU only for images.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as dqn.n_step=3.")]
 Imports = Annotated[list[str] | None, Option("--import", metavar="MODULE", help="A module of yours that is needed.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
@@ -22,7 +22,7 @@ Saved = Annotated[str, Argument(metavar="RUN|FILE", help="A run's folder, or a .
 Quiet = Annotated[bool, Option("--quiet", help="Show no progress.")]
 Episodes = Annotated[str, Option(metavar="N", help="Whole episodes to play.")]
 EpisodeSeed = Annotated[str, Option(metavar="N", help="One seed gives the same episodes.")]
-Env = Annotated[str | None, Option(metavar="ID", help="Default: the run's env, or for a score its eval_env.")]
+Env = Annotated[str | None, Option(metavar="ID", help="Default: the run's env. eval prefers its eval_env.")]
 
 
 def fail(message: str, status: int) -> NoReturn:

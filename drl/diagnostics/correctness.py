@@ -46,7 +46,7 @@ def frames_survive(bench: Bench) -> str:
                 end = next((row for row in ahead if last[row]), ahead[-1])
                 if not np.array_equal(pair, [stacks[start], stacks[end]]):
                     raise CheckFailed(f"the transition from row {start} has other frames than the emulator gave")
-    return f"{_DRAWS * _SAMPLES} transitions have the very frames that the emulators gave"
+    return f"{_DRAWS * _SAMPLES} transitions have the same frames that the emulators gave"
 
 
 def _play_at_random(bench: Bench, replay: Replay, capture: Capturer) -> tuple[list[Array], list[bool]]:
@@ -123,7 +123,7 @@ def captured_equals_eager(bench: Bench) -> str:
     _require_same(bench.whole_run, bench.run_short({"machine.graphs": False}))
     found = f"the same bits after {bench.whole_run['updates']} updates"
     if bench.device.type != "cuda":
-        return f"{found}, though only CUDA captures a large network's"
+        return f"{found} (a network of this size is captured only on CUDA)"
     _require_same(bench.whole_run, bench.run_short({"machine.replay": "host"}), "with the replay in host memory, ")
     return f"{found}, and with the replay in host memory too"
 
