@@ -45,7 +45,7 @@ def large_mazes() -> str:
             "field with slip 0.2": [str(field), "--set", "env_options.slip=0.2"],
             "generated 1000": ["drl/Maze-v0", "--set", "env_options.size=1000"],
         }
-        return "; ".join(
+        return "\n".join(
             f"{name}, {method}: {command_seconds('solve', *case, '--json', '--method', f'{method}-iteration'):.1f} s"
             for name, case in cases.items()
             for method in ("value", "policy")
@@ -60,7 +60,7 @@ def planning_memory() -> str:
         solve("drl/Maze-v0", env_options={"size": size})
         peaks.append(f"{tracemalloc.get_traced_memory()[1] / size**2:.0f} bytes a cell at {size}")
         tracemalloc.stop()
-    return ", ".join(peaks)
+    return "\n".join(peaks)
 
 
 def planning_speed() -> str:
@@ -93,7 +93,7 @@ def planning_speed() -> str:
             f"{name}: {ours * 1e3:.1f} ms, {theirs / ours:.0f}× pymdptoolbox's {theirs:.2f} s "
             f"({running / ours:.1f}× its sweeps alone; values within {error:.0e})"
         )
-    return "; ".join(results)
+    return "\n".join(results)
 
 
 def textbook_q_learning(env: gym.Env, steps: int) -> np.ndarray:
@@ -126,7 +126,7 @@ def q_learning_speed() -> str:
             )
         theirs = steps / seconds(partial(textbook_q_learning, drl.make_env(env, **options), steps), 1)
         results.append(f"{name}: {ours:,.0f} steps/s, {ours / theirs:.2f}× the textbook loop's {theirs:,.0f}")
-    return "; ".join(results)
+    return "\n".join(results)
 
 
 def classic_scores() -> str:
@@ -143,8 +143,8 @@ def classic_scores() -> str:
         for seed in range(3):
             with tempfile.TemporaryDirectory() as out:
                 run = drl.train(recipe, env, seed=seed, out=out, quiet=True)
-                results.append(f"{drl.evaluate(run, episodes=episodes).mean:.2f} in {run.seconds:.0f} s")
-        lines.append(f"\n  {recipe} on {env}: {', '.join(results)}")
+                results.append(f"{drl.evaluate(run, episodes=episodes).mean:.2f}")
+        lines.append(f"\n  {recipe} on {env}: {'; '.join(results)}")
     return "".join(lines)
 
 
@@ -155,14 +155,14 @@ def bicycle() -> str:
             run = drl.train("sarsa", "drl/Bicycle-v0", seed=seed, out=out, quiet=True)
             lasting = drl.evaluate(run, episodes=10).capped
             results.append(f"seed {seed}: {run.steps:,} steps and {run.seconds:.0f} s, then {lasting} of 10 rides last")
-    return "; ".join(results)
+    return "\n".join(results)
 
 
 ROWS = {
-    "mazes": large_mazes,
-    "maze-memory": planning_memory,
-    "planning": planning_speed,
+    "solve-mazes": large_mazes,
+    "solve-memory": planning_memory,
+    "value-iteration": planning_speed,
     "q-learning": q_learning_speed,
-    "classic-scores": classic_scores,
-    "bicycle": bicycle,
+    "score-classic": classic_scores,
+    "score-bicycle": bicycle,
 }

@@ -13,8 +13,8 @@ WARMUP_STEPS = 100
 UNTIMED_STEPS, TIMED_STEPS = 200, 1000
 
 
-def drl_speed(recipe: str, device: str, precision: str) -> float:
-    """The plain algorithm, with one update at each step of one environment."""
+def drl_speed(recipe: str, device: str) -> float:
+    """The plain algorithm, with one update at each step of one environment, in float32 like its peers."""
     plain = {
         "batch_size": BATCH_SIZE,
         "update_every_steps": 1,
@@ -26,7 +26,7 @@ def drl_speed(recipe: str, device: str, precision: str) -> float:
     }
     settings = {f"{recipe}.{key}": value for key, value in plain.items()}
     settings |= {"device": device, "num_envs": 1, "model.hidden": HIDDEN, "model.layer_norm": False}
-    return speeds.drl_speed(recipe, ENV, settings | {"machine.precision": precision}, UNTIMED_STEPS, TIMED_STEPS)
+    return speeds.drl_speed(recipe, ENV, settings | {"machine.precision": "float32"}, UNTIMED_STEPS, TIMED_STEPS)
 
 
 def peer_model(recipe: str, device: str, peer: Any, *arguments: Any, **options: Any) -> Any:
@@ -35,15 +35,13 @@ def peer_model(recipe: str, device: str, peer: Any, *arguments: Any, **options: 
 
 
 def compare(recipe: str, device: str) -> str:
-    """The peers have only float32, so drl is timed in that too."""
-    ours, exact = (in_new_process(drl_speed, recipe, device, precision) for precision in ("auto", "float32"))
+    ours = in_new_process(drl_speed, recipe, device)
     work = partial(peer_model, recipe, device), ENV, 1, UNTIMED_STEPS, TIMED_STEPS
-    peers = speeds.time_peers(*work, with_sbx=device == "cpu")
-    return f"{speeds.ratios(ours, peers)}; in float32, {speeds.ratios(exact, peers)}"
+    return speeds.ratios(ours, speeds.time_peers(*work, speeds.SB3_AND_SBX if device == "cpu" else speeds.SB3))
 
 
 SCORE_ROWS = {
-    "pendulum": partial(scores, ["sac", "td3"], ["Pendulum-v1"], 3, steps="15k"),
-    "sac-cheetah": partial(scores, ["sac"], [ENV], 1, episodes=10),
-    "sac-walker": partial(scores, ["sac"], ["Walker2d-v5"], 1, episodes=10, steps="300k"),
+    "score-pendulum": partial(scores, ["sac", "td3"], ["Pendulum-v1"], 3, steps="15k"),
+    "score-sac-cheetah": partial(scores, ["sac"], [ENV], 1, episodes=10),
+    "score-sac-walker": partial(scores, ["sac"], ["Walker2d-v5"], 1, episodes=10, steps="300k"),
 }

@@ -16,6 +16,7 @@ from benchmarks.speeds import PONG
 
 WARMUP_STEPS = 1000
 CAPACITY = 100_000  # Stable-Baselines3 would need 56 GB for a million
+_HIDDEN = [128, 128]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Work:
     batch_size: int
     update_every_steps: int
     steps: dict[str, tuple[int, int]]  # timed on each device: by drl, and by its peer
+    peers: tuple[str, ...] = speeds.SB3
+    recipe: str = "dqn"
 
     def untimed_steps(self, device: str) -> int:
         """The warm-up, and then long enough for graphs to be captured and caches filled."""
@@ -32,15 +35,18 @@ class Work:
 
 
 WORKS = {
-    "A": Work(PONG, 1, 32, 4, {"cpu": (3000, 2000), "cuda": (12_000, 3000)}),
-    "B": Work(PONG, 16, 32, 4, {"cpu": (4000, 2400), "cuda": (120_000, 6000)}),
-    "C": Work(PONG, 64, 128, 16, {"cuda": (300_000, 0)}),
-    "cartpole": Work("CartPole-v1", 8, 64, 4, {"cpu": (40_000, 16_000)}),
+    "dqn-pong-1": Work(PONG, 1, 32, 4, {"cpu": (3000, 2000), "cuda": (12_000, 3000)}),
+    "dqn-pong": Work(PONG, 16, 32, 4, {"cpu": (4000, 2400), "cuda": (120_000, 6000)}),
+    "dqn-pong-64": Work(PONG, 64, 128, 16, {"cuda": (300_000, 0)}),
+    "dqn-cartpole": Work("CartPole-v1", 8, 64, 4, {"cpu": (40_000, 16_000)}, speeds.SB3_AND_SBX),
+    "dqn-large-maze": Work("benchmarks.own_envs:LargeMaze-v0", 8, 64, 4, {"cpu": (6000, 2000)}),
+    "qr-dqn-acrobot": Work("Acrobot-v1", 8, 64, 4, {"cpu": (20_000, 8000)}, speeds.CONTRIB, "qr-dqn"),
+    "qr-dqn-seaquest": Work("SeaquestNoFrameskip-v4", 16, 32, 4, {"cpu": (1600, 1200)}, speeds.CONTRIB, "qr-dqn"),
 }
-WORKS["cartpole-1"] = replace(WORKS["cartpole"], num_envs=1, steps={"cpu": (20_000, 10_000)})
+WORKS["dqn-cartpole-1"] = replace(WORKS["dqn-cartpole"], num_envs=1, steps={"cpu": (20_000, 10_000)})
 
 
-def drl_speed(work: Work, device: str, recipe: str = "dqn") -> float:
+def drl_speed(work: Work, device: str) -> float:
     settings = {
         "device": device,
         "num_envs": work.num_envs,
@@ -49,13 +55,22 @@ def drl_speed(work: Work, device: str, recipe: str = "dqn") -> float:
         "dqn.warmup_steps": WARMUP_STEPS,
         "replay.capacity": CAPACITY,
     }
-    if recipe == "dqn":  # Stable-Baselines3 has none of these. On Atari they are off already.
+    if work.peers:  # they have none of these. On Atari they are off already.
         settings |= {"dqn.double": False, "dqn.n_step": 1, "model.layer_norm": False}
-    return speeds.drl_speed(recipe, work.env, settings, work.untimed_steps(device), work.steps[device][0])
+        settings |= {} if speeds.is_atari(work.env) else {"network": "mlp", "model.hidden": _HIDDEN}
+    if work.peers == speeds.CONTRIB:
+        settings["dqn.quantiles"] = _quantiles(work)
+    return speeds.drl_speed(work.recipe, work.env, settings, work.untimed_steps(device), work.steps[device][0])
+
+
+def _quantiles(work: Work) -> int:
+    return 200 if speeds.is_atari(work.env) else 16
 
 
 def peer_model(work: Work, device: str, peer: Any, *arguments: Any, **options: Any) -> Any:
-    return peer.DQN(
+    sizes: dict[str, Any] = {} if speeds.is_atari(work.env) else {"net_arch": _HIDDEN}
+    sizes |= {"n_quantiles": _quantiles(work)} if work.recipe == "qr-dqn" else {}
+    return (peer.QRDQN if work.recipe == "qr-dqn" else peer.DQN)(
         *arguments,
         buffer_size=CAPACITY,
         learning_starts=WARMUP_STEPS,
@@ -63,7 +78,7 @@ def peer_model(work: Work, device: str, peer: Any, *arguments: Any, **options: A
         train_freq=max(1, work.update_every_steps // work.num_envs),
         gradient_steps=max(1, work.num_envs // work.update_every_steps),
         target_update_interval=1000,
-        policy_kwargs=None if work.env == PONG else {"net_arch": [128, 128]},
+        policy_kwargs=sizes,
         device=device,
         **options,
     )
@@ -96,12 +111,20 @@ def compare(work: Work, device: str) -> str:
         limit = in_new_process(emulator_speed, work.num_envs)
         return f"{ours:,.0f} steps/s, {ours / limit:.0%} of the emulator's {limit:,.0f}"
     peer = partial(peer_model, work, device), work.env, work.num_envs, work.untimed_steps(device), work.steps[device][1]
-    return speeds.ratios(ours, speeds.time_peers(*peer, with_sbx=work.env != PONG))
+    return speeds.ratios(ours, speeds.time_peers(*peer, work.peers))
 
 
-def rainbow_beside_dqn(device: str) -> str:
-    plain, rainbow = (in_new_process(drl_speed, WORKS["B"], device, recipe) for recipe in ("dqn", "rainbow"))
-    return f"{rainbow:,.0f} steps/s, {rainbow / plain:.0%} of dqn's {plain:,.0f}"
+VARIANTS = {
+    "variants-acrobot": Work("Acrobot-v1", 8, 64, 4, {"cpu": (10_000, 0)}, peers=()),
+    "variants-qbert": Work("QbertNoFrameskip-v4", 16, 32, 4, {"cpu": (1000, 0), "cuda": (60_000, 0)}, peers=()),
+}
+
+
+def variants(work: Work, device: str) -> str:
+    """No peer has C51, IQN or Rainbow, so each recipe is timed beside dqn's."""
+    recipes = ("dqn", "c51", "iqn", "rainbow")
+    each = {recipe: in_new_process(drl_speed, replace(work, recipe=recipe), device) for recipe in recipes}
+    return "\n".join(f"{recipe}: {speed:,.0f} steps/s ({speed / each['dqn']:.0%})" for recipe, speed in each.items())
 
 
 def priorities() -> str:
@@ -135,7 +158,7 @@ def pong_to_18(device: str) -> str:
             f"seed {seed}: {summary['score']:.1f} after {summary['steps']:,} steps, "
             f"{seconds[-1]:.0f} s of training, {whole:.0f} s in all"
         )
-    return f"median {statistics.median(seconds):.0f} s of training ({'; '.join(results)})"
+    return "\n".join([f"median {statistics.median(seconds):.0f} s of training", *results])
 
 
 def full_replay() -> str:
@@ -168,6 +191,6 @@ def full_replay() -> str:
         loading = timeit.timeit(lambda: replay.load_state_dict(files.load()), number=1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / (before + held)  # Linux counts in kB
     return (
-        f"{held / 1e9:.2f} GB in memory; saved whole in {whole:.1f} s, to {on_disk / 1e9:.2f} GB; "
-        f"50k steps later in {again:.1f} s; loaded in {loading:.1f} s; peak memory {peak:.2f}×"
+        f"{held / 1e9:.2f} GB in memory\nsaved whole in {whole:.1f} s, to {on_disk / 1e9:.2f} GB\n"
+        f"saved 50k steps later in {again:.1f} s\nloaded in {loading:.1f} s\npeak memory {peak:.2f}×"
     )

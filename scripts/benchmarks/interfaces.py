@@ -7,8 +7,10 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from benchmarks import speeds
 from benchmarks.processes import command_seconds
 
 _SB3_FIRST_STEPS = "from stable_baselines3 import PPO; PPO('MlpPolicy', 'CartPole-v1', n_steps=64).learn(64).save({!r})"
@@ -19,7 +21,7 @@ def _seconds(call: Callable[[], object], number: int = 1, repeat: int = 3) -> fl
 
 
 def _line(name: str, ours: float, theirs: float) -> str:
-    return f"\n  {name}: {ours * 1e3:.4g} ms, beside {theirs * 1e3:.4g} ms ({theirs / ours:.2f}×)"
+    return f"\n  {name}: {ours * 1e3:,.4g} ms, beside {theirs * 1e3:,.4g} ms ({theirs / ours:.2f}×)"
 
 
 def start_up() -> str:
@@ -33,35 +35,32 @@ def start_up() -> str:
         with tempfile.TemporaryDirectory() as out:
             subprocess.run([sys.executable, "-c", _SB3_FIRST_STEPS.format(f"{out}/model")], check=True)
 
-    return _line("first steps", _seconds(ours), _seconds(theirs))
+    importing = _seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"], check=True))
+    one, other = _seconds(ours), _seconds(theirs)
+    return f"{one:.2f} s, beside {other:.2f} s ({other / one:.2f}×)\nimporting torch alone: {importing:.2f} s"
 
 
-def using_a_policy() -> str:
+def using_a_policy(name: str) -> str:
     """Untrained PPO with the same networks. Evaluation is in seconds a step, with 8 environments for the peer."""
-    return "".join(_using(env) for env in ("LunarLander-v3", "SeaquestNoFrameskip-v4"))
-
-
-def _using(name: str) -> str:
-    import ale_py
+    import numpy as np
     from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
-    from stable_baselines3.common.vec_env import VecFrameStack
 
     import drl
 
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    atari = "NoFrameskip" in name
-    envs = VecFrameStack(make_atari_env(name, 8), 4) if atari else make_vec_env(name, 8)
+    atari, envs = speeds.is_atari(name), speeds.peer_envs(name, 8)
     episodes = 16 if atari else 200
     with tempfile.TemporaryDirectory() as out:
         run = drl.train("ppo", name, steps=1, device="cpu", out=Path(out, "run"), set=["eval.episodes=1"], quiet=True)
-        policy, model = drl.load(run), PPO("CnnPolicy" if atari else "MlpPolicy", envs, n_steps=8, device="cpu")
+        policy, model = drl.load(run), PPO(speeds.peer_policy(name), envs, n_steps=8, device="cpu")
         model.save(file := Path(out, "model"))
-        lines = _line(f"{name} load", _seconds(lambda: drl.load(run)), _seconds(lambda: PPO.load(file, device="cpu")))
+        lines = _line("loading", _seconds(lambda: drl.load(run)), _seconds(lambda: PPO.load(file, device="cpu")))
     observation = drl.make_env(name).reset(seed=0)[0]
     acting = (lambda: policy.act(observation)), (lambda: model.predict(observation, deterministic=True))
-    lines += _line(f"{name} act", *(_seconds(act, number=300) for act in acting))
+    lines += _line("one action", *(_seconds(act, number=300) for act in acting))
+    batch = np.stack([observation] * 64)
+    acting = (lambda: policy.act_batch(batch)), (lambda: model.predict(batch, deterministic=True))
+    lines += _line("64 actions", *(_seconds(act, number=20) for act in acting))
 
     def per_step(play: Callable[[], list[int]]) -> float:
         began = time.perf_counter()
@@ -70,13 +69,14 @@ def _using(name: str) -> str:
 
     ours = per_step(lambda: drl.evaluate(policy, episodes=episodes, sample=True).lengths)
     theirs = per_step(lambda: evaluate_policy(model, model.env, episodes, False, return_episode_rewards=True)[1])
-    return lines + _line(f"{name} evaluation", ours, theirs * (4 if atari else 1))  # its Atari lengths are in frames
+    return lines + _line("a step of evaluation", ours, theirs * (4 if atari else 1))  # its Atari lengths are in frames
 
 
 def commands() -> str:
     pong = str(Path(__file__).parents[2] / "checkpoints/pretrained/pong.safetensors")
     with tempfile.TemporaryDirectory() as out:
         lines = {
+            "help": ["--help"],
             "list": ["list"],
             "eval of 10 games": ["eval", pong, "--episodes", "10"],
             "watch a game": ["watch", pong, "--out", f"{out}/a.mp4"],
@@ -113,4 +113,10 @@ def long_runs() -> str:
     return lines
 
 
-ROWS = {"start-up": start_up, "policy": using_a_policy, "commands": commands, "long-runs": long_runs}
+ROWS = {
+    "start-up": start_up,
+    "policy-lander": partial(using_a_policy, "LunarLander-v3"),
+    "policy-seaquest": partial(using_a_policy, "SeaquestNoFrameskip-v4"),
+    "commands": commands,
+    "long-runs": long_runs,
+}

@@ -71,7 +71,7 @@ def beside_the_rule(seeds: int = 3) -> str:
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as out:
             costs.append(f"{cost(drl.train('ppo', Inventory, seed=seed, out=out, quiet=True)):,.0f}")
-    return f"ppo {', '.join(costs)}; ordering up to {weeks:g} weeks {rule:,.0f}"
+    return f"ppo: {'; '.join(costs)}\nordering up to {weeks:g} weeks: {rule:,.0f}"
 
 
-ROWS = {"inventory": beside_the_rule}
+ROWS = {"score-inventory": beside_the_rule}

@@ -76,7 +76,7 @@ def _peer_speed(recipe: str) -> float:
 
 def compare(recipe: str) -> str:
     ours, theirs = in_new_process(_drl_speed, recipe), in_new_process(_peer_speed, recipe)
-    return f"{ours:,.0f} steps per CPU second, {ours / theirs:.2f}× Stable-Baselines3's {theirs:,.0f}"
+    return f"{ours:,.0f} steps per CPU second\n{ours / theirs:.2f}× Stable-Baselines3's {theirs:,.0f}"
 
 
 def score(recipe: str, steps: int, seed: int) -> float:
@@ -89,12 +89,11 @@ def score(recipe: str, steps: int, seed: int) -> float:
 
 
 def scores(recipe: str, steps: int) -> str:
-    each = ", ".join(f"{in_new_process(score, recipe, steps, seed):.2f}" for seed in range(3))
-    return f"{each} after {steps:,} steps, with seeds 0 to 2"
+    return "; ".join(f"{in_new_process(score, recipe, steps, seed):.2f}" for seed in range(3))
 
 
 ROWS: dict[str, Callable[[], str]] = {
-    **{f"parts-{recipe}": partial(compare, recipe) for recipe in _STEPS},
-    "dock-ppo": partial(scores, "ppo", 30_000),
-    "dock-dqn": partial(scores, "dqn", 15_000),
+    **{f"{recipe}-dock": partial(compare, recipe) for recipe in _STEPS},
+    "score-ppo-dock": partial(scores, "ppo", 30_000),
+    "score-dqn-dock": partial(scores, "dqn", 15_000),
 }

@@ -61,11 +61,11 @@ def rows(device: str) -> dict[str, Row]:
     return {
         "check": partial(check, device),
         "tests": gpu_tests,
-        "pong": partial(train_and_resume, "pong", None, device=device),
-        "B": partial(dqn_speed, dqn.WORKS["B"], device),
-        "C": partial(dqn_speed, dqn.WORKS["C"], device),
-        "D": partial(ppo_speed, rollouts.WORKS["D"], device),
-        "fast-breakout": partial(train_and_resume, "dqn-fast", "breakout", device=device),
+        "pong-to-18": partial(train_and_resume, "pong", None, device=device),
+        "dqn-pong": partial(dqn_speed, dqn.WORKS["dqn-pong"], device),
+        "dqn-pong-64": partial(dqn_speed, dqn.WORKS["dqn-pong-64"], device),
+        "ppo-pong": partial(ppo_speed, rollouts.WORKS["ppo-pong"], device),
+        "score-fast-breakout": partial(train_and_resume, "dqn-fast", "breakout", device=device),
     }
 
 

@@ -44,7 +44,7 @@ def _speed(size: int, recipe: str, env: str, untimed: int, timed: int, *options:
 def beside_one_process(recipe: str, env: str, untimed: int, timed: int, repeats: int, *options: str) -> str:
     pairs = [[_speed(size, recipe, env, untimed, timed, *options) for size in (1, 2)] for _ in range(repeats)]
     one, two = map(statistics.median, zip(*pairs, strict=True))
-    return f"{two:,.0f} steps/s on two ranks, {two / one:.2f}× one process's {one:,.0f}"
+    return f"{two:,.0f} steps/s on two ranks\n{two / one:.2f}× one process's {one:,.0f}"
 
 
 def score(recipe: str, env: str, steps: str) -> str:
@@ -73,7 +73,7 @@ def kills() -> str:
 
 def all_reduce() -> str:
     printed = subprocess.check_output([*_TORCHRUN, "-m", "benchmarks.ranks"], cwd=Path(__file__).parents[1], text=True)
-    return printed.splitlines()[-1]
+    return printed.splitlines()[-1].replace("; ", "\n")
 
 
 def _time_averaging() -> None:
@@ -87,7 +87,7 @@ def _time_averaging() -> None:
                 seconds.append(time.perf_counter() - began)
             medians.append(f"{1000 * statistics.median(seconds):.2f} ms for {weights:,} weights")
     if team.rank == 0:
-        print(", ".join(medians))
+        print("; ".join(medians))
 
 
 ROWS: dict[str, Callable[[], str]] = {
@@ -96,7 +96,7 @@ ROWS: dict[str, Callable[[], str]] = {
     "ranks-dqn-fast": partial(beside_one_process, "dqn-fast", "breakout", 10_000, 20_000, 1),
     "ranks-all-reduce": all_reduce,
     "ranks-kills": kills,
-    "ranks-scores": lambda: "; ".join(
+    "ranks-scores": lambda: "\n".join(
         [score("ppo", "CartPole-v1", "100k"), score("dqn", "CartPole-v1", "100k"), score("sac", "Pendulum-v1", "15k")]
     ),
 }

@@ -35,16 +35,15 @@ def peer_model(peer: Any, policy: str, envs: Any, **options: Any) -> Any:
 
 
 def compare() -> str:
-    work = "sb3_contrib", peer_model, "CartPole-v1", NUM_ENVS, 2 * BATCH, 4 * BATCH
-    peer = {"sb3-contrib": max(in_new_process(speeds.peer_speed, *work, other) for other in (False, True))}
-    return "; ".join(f"{kind} {speeds.ratios(in_new_process(drl_speed, kind), peer)}" for kind in ("lstm", "gru"))
+    peer = speeds.time_peers(peer_model, "CartPole-v1", NUM_ENVS, 2 * BATCH, 4 * BATCH, speeds.CONTRIB)
+    lstm, gru = (in_new_process(drl_speed, kind) for kind in ("lstm", "gru"))
+    return f"{speeds.ratios(lstm, peer)}\nwith a GRU: {gru:,.0f} steps/s"
 
 
 _with_gru = partial(scores, model={"recurrent": "gru"}, episodes=100)
 _NO_VELOCITY = ["benchmarks.novelocity_env:CartPoleNoVelocity-v0"]
 ROWS = {
-    "no-velocity": partial(_with_gru, ["ppo", "pqn"], _NO_VELOCITY, 3, steps="100k"),
-    "no-velocity-50k": partial(_with_gru, ["ppo", "pqn"], _NO_VELOCITY, 3, steps="50k"),
-    "minigrid-doorkey": partial(scores, ["ppo"], ["minigrid:MiniGrid-DoorKey-5x5-v0"], 1, episodes=100, steps="100k"),
-    "minigrid-memory": partial(_with_gru, ["ppo"], ["minigrid:MiniGrid-MemoryS9-v0"], 1, steps="1M"),
+    "score-no-velocity": partial(_with_gru, ["ppo", "pqn"], _NO_VELOCITY, 3, steps="100k"),
+    "score-doorkey": partial(scores, ["ppo"], ["minigrid:MiniGrid-DoorKey-5x5-v0"], 1, episodes=100, steps="100k"),
+    "score-minigrid-memory": partial(_with_gru, ["ppo"], ["minigrid:MiniGrid-MemoryS9-v0"], 1, steps="1M"),
 }

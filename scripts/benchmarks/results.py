@@ -59,7 +59,7 @@ def report_seconds() -> str:
             write_runs(Path(folder), games, agents, seeds=5)
             seconds = command_seconds("report", folder, "--out", f"{folder}/report")
             results.append(f"{games} games × {agents} agents × 5 seeds: {seconds:.1f} s")
-    return "; ".join(results)
+    return "\n".join(results)
 
 
 def sweep_overhead() -> str:

@@ -17,6 +17,7 @@ class Work:
     epochs: int
     minibatches: int
     rollouts: dict[str, tuple[int, int]]  # timed on each device: by drl, and by its peer
+    peers: tuple[str, ...] = speeds.SB3
 
     @property
     def batch(self) -> int:
@@ -29,17 +30,19 @@ class Work:
 
 
 WORKS = {
-    "D": Work("ppo", speeds.PONG, 8, 128, 4, 4, {"cpu": (6, 4), "cuda": (80, 16)}),
-    "E": Work("ppo", speeds.PONG, 64, 128, 4, 4, {"cuda": (30, 3)}),
-    "a2c-pong": Work("a2c", speeds.PONG, 16, 5, 1, 1, {"cpu": (100, 60), "cuda": (1000, 200)}),
+    "ppo-pong": Work("ppo", speeds.PONG, 8, 128, 4, 4, {"cpu": (6, 4), "cuda": (80, 16)}),
+    "ppo-pong-64": Work("ppo", speeds.PONG, 64, 128, 4, 4, {"cuda": (30, 3)}),
+    "a2c-breakout": Work("a2c", "BreakoutNoFrameskip-v4", 16, 5, 1, 1, {"cpu": (100, 60), "cuda": (1000, 200)}),
     # Stable-Baselines3's defaults, with 8 environments sharing PPO's rollout.
-    "ppo-cartpole": Work("ppo", "CartPole-v1", 8, 256, 10, 32, {"cpu": (30, 10)}),
+    "ppo-cartpole": Work("ppo", "CartPole-v1", 8, 256, 10, 32, {"cpu": (30, 10)}, speeds.SB3_AND_SBX),
     "a2c-cartpole": Work("a2c", "CartPole-v1", 8, 5, 1, 1, {"cpu": (2000, 800)}),
 }
 WORKS["ppo-cartpole-1"] = replace(WORKS["ppo-cartpole"], num_envs=1, rollout_steps=2048, rollouts={"cpu": (10, 5)})
 WORKS["ppo-cartpole-128"] = replace(WORKS["ppo-cartpole"], num_envs=128, rollout_steps=32, minibatches=8)
 WORKS["ppo-lander"] = replace(WORKS["ppo-cartpole"], env="LunarLander-v3", rollouts={"cpu": (10, 5)})
 WORKS["ppo-minigrid"] = replace(WORKS["ppo-lander"], env="benchmarks.minigrid_env:DoorKey-v0")
+WORKS["ppo-inventory"] = replace(WORKS["ppo-lander"], env="benchmarks.own_envs:Inventory-v0")
+WORKS["ppo-large-maze"] = replace(WORKS["ppo-lander"], env="benchmarks.own_envs:LargeMaze-v0", rollouts={"cpu": (4, 1)})
 WORKS["ppo-walker"] = replace(WORKS["ppo-cartpole"], env="Walker2d-v5", rollouts={"cpu": (10, 5)})
 
 
@@ -55,6 +58,7 @@ def drl_speed(work: Work, device: str) -> float:
         "rollout.normalise_rewards": False,
         "optimizer.kind": "adam" if work.recipe == "ppo" else "rmsprop-uncentred",
     }
+    settings |= {} if speeds.is_atari(work.env) else {"network": "mlp", "model.hidden": [64, 64]}
     timed = work.batch * work.rollouts[device][0]
     return speeds.drl_speed(work.recipe, work.env, settings, work.untimed_steps, timed)
 
@@ -70,5 +74,18 @@ def compare(work: Work, device: str) -> str:
     ours = in_new_process(drl_speed, work, device)
     peer = partial(peer_model, work, device), work.env, work.num_envs, work.untimed_steps
     timed = work.batch * work.rollouts[device][1]
-    with_sbx = work.recipe == "ppo" and work.env != speeds.PONG  # it has no A2C
-    return speeds.ratios(ours, speeds.time_peers(*peer, timed, with_sbx))
+    return speeds.ratios(ours, speeds.time_peers(*peer, timed, work.peers))
+
+
+def pqn_beside_ppo(env: str, untimed: int, timed: int, device: str) -> str:
+    """No peer has PQN, so its recipe is timed beside ppo's."""
+    each = {
+        name: in_new_process(speeds.drl_speed, name, env, {"device": device}, untimed, timed) for name in ("pqn", "ppo")
+    }
+    return "\n".join(f"{recipe}: {speed:,.0f} steps/s" for recipe, speed in each.items())
+
+
+PQN_ROWS = {
+    "pqn-acrobot": partial(pqn_beside_ppo, "Acrobot-v1", 4096, 40_960),
+    "pqn-qbert": partial(pqn_beside_ppo, "QbertNoFrameskip-v4", 4200, 4096),
+}

@@ -4,13 +4,15 @@ import importlib
 import json
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import in_new_process
 
 PONG = "PongNoFrameskip-v4"
+SB3, SB3_AND_SBX, CONTRIB = ("stable_baselines3",), ("stable_baselines3", "sbx"), ("sb3_contrib",)
+_PEERS = {"stable_baselines3": "Stable-Baselines3", "sbx": "SBX", "sb3_contrib": "sb3-contrib"}
 
 
 def drl_speed(recipe: str, env: str, settings: dict[str, Any], untimed: int, timed: int) -> float:
@@ -28,6 +30,27 @@ def drl_speed(recipe: str, env: str, settings: dict[str, Any], untimed: int, tim
     return (run.steps - start.step) / (ended - start.wall_time)
 
 
+def is_atari(env: str) -> bool:
+    return "NoFrameskip" in env
+
+
+def peer_policy(env: str) -> str:
+    return "CnnPolicy" if is_atari(env) else "MlpPolicy"
+
+
+def peer_envs(env: str, num_envs: int, subprocesses: bool = False) -> Any:
+    """Only emulators are slow enough to gain from `subprocesses`."""
+    import ale_py
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
+
+    if not is_atari(env):
+        return make_vec_env(env, num_envs)
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    kind = SubprocVecEnv if subprocesses else None
+    return VecFrameStack(make_atari_env(f"ale_py:{env}", num_envs, vec_env_cls=kind), 4)
+
+
 def peer_speed(
     package: str, make_model: Callable[..., Any], env: str, num_envs: int, untimed: int, timed: int, other: bool
 ) -> float:
@@ -35,22 +58,13 @@ def peer_speed(
 
     `other` tries the other sensible set-up: subprocesses for Atari, and one thread for anything else.
     """
-    import ale_py
     import torch
-    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
-    if atari := "NoFrameskip" in env:
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        envs = VecFrameStack(make_atari_env(f"ale_py:{env}", num_envs, vec_env_cls=SubprocVecEnv if other else None), 4)
-    else:
-        envs = make_vec_env(env, num_envs)
-        if other:
-            torch.set_num_threads(1)
-
+    envs = peer_envs(env, num_envs, subprocesses=other)
+    if other and not is_atari(env):
+        torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as out:
-        policy = "CnnPolicy" if atari else "MlpPolicy"
-        model = make_model(importlib.import_module(package), policy, envs, tensorboard_log=out)
+        model = make_model(importlib.import_module(package), peer_policy(env), envs, tensorboard_log=out)
         model.learn(untimed)
         first_step, began = model.num_timesteps, time.perf_counter()
         model.learn(timed, reset_num_timesteps=False)
@@ -61,15 +75,18 @@ def peer_speed(
 
 
 def time_peers(
-    make_model: Callable[..., Any], env: str, num_envs: int, untimed: int, timed: int, with_sbx: bool
+    make_model: Callable[..., Any], env: str, num_envs: int, untimed: int, timed: int, packages: Sequence[str]
 ) -> dict[str, float]:
-    """Each peer's speed, by its name. Stable-Baselines3 gets the better of its set-ups."""
+    """Each peer's speed, by its name. Those on PyTorch get the better of their set-ups."""
     work = make_model, env, num_envs, untimed, timed
-    setups = [False] if env == PONG and num_envs == 1 else [False, True]
-    peers = {"Stable-Baselines3": max(in_new_process(peer_speed, "stable_baselines3", *work, one) for one in setups)}
-    return peers | ({"SBX": in_new_process(peer_speed, "sbx", *work, False)} if with_sbx else {})
+    setups = [False] if is_atari(env) and num_envs == 1 else [False, True]
+
+    def best_speed(package: str) -> float:
+        return max(in_new_process(peer_speed, package, *work, one) for one in ([False] if package == "sbx" else setups))
+
+    return {_PEERS[package]: best_speed(package) for package in packages}
 
 
 def ratios(ours: float, peers: dict[str, float]) -> str:
     beside = [f"{ours / theirs:.2f}× {name}'s {theirs:,.0f}" for name, theirs in peers.items()]
-    return ", ".join([f"{ours:,.0f} steps/s", *beside])
+    return "\n".join([f"{ours:,.0f} steps/s", *beside])
