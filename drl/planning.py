@@ -7,8 +7,7 @@ values are NaN, and actions that might lead to them are left out.
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph, linalg
+import scipy  # it imports scipy.sparse at its first use, which most runs never reach
 
 from drl.core.errors import UserError
 from drl.core.mdp import FiniteMDP, reachable
@@ -52,7 +51,9 @@ def policy_evaluation(mdp: FiniteMDP, policy: Array | None, gamma: float) -> Arr
     states, actions = mdp.num_states, mdp.num_actions
     probabilities = _as_probabilities(mdp, policy)
     (rows,) = probabilities.ravel().nonzero()
-    choices = sparse.csr_array((probabilities.ravel()[rows], (rows // actions, rows)), shape=(states, states * actions))
+    choices = scipy.sparse.csr_array(
+        (probabilities.ravel()[rows], (rows // actions, rows)), shape=(states, states * actions)
+    )
     moves = choices @ mdp.transitions
 
     finite = np.ones(states, bool)
@@ -63,8 +64,8 @@ def policy_evaluation(mdp: FiniteMDP, policy: Array | None, gamma: float) -> Arr
     (solved,) = (finite & probabilities.any(axis=1)).nonzero()
     values = np.where(finite, 0.0, np.nan)
     if len(solved):
-        system = sparse.eye_array(len(solved)) - gamma * moves[solved][:, solved]
-        values[solved] = linalg.spsolve(system.tocsc(), (probabilities * mdp.rewards).sum(axis=1)[solved])
+        system = scipy.sparse.eye_array(len(solved)) - gamma * moves[solved][:, solved]
+        values[solved] = scipy.sparse.linalg.spsolve(system.tocsc(), (probabilities * mdp.rewards).sum(axis=1)[solved])
     return values
 
 
@@ -160,8 +161,8 @@ def _shortest_way_out(mdp: FiniteMDP, safe: Array) -> Array:
     order = np.lexsort((costs, pairs))
     cheapest = order[np.unique(pairs[order], return_index=True)[1]]
     edges = arrivals[cheapest].astype(np.int32), origins[cheapest].astype(np.int32)
-    graph = sparse.csr_array((costs[cheapest], edges), shape=(end + 1, end + 1))
-    _, towards_end = csgraph.dijkstra(graph, indices=end, return_predecessors=True)
+    graph = scipy.sparse.csr_array((costs[cheapest], edges), shape=(end + 1, end + 1))
+    _, towards_end = scipy.sparse.csgraph.dijkstra(graph, indices=end, return_predecessors=True)
     chosen = cheapest[towards_end[origins[cheapest]] == arrivals[cheapest]]
     policy = np.zeros(end, np.int64)
     policy[origins[chosen]] = rows[chosen] % mdp.num_actions

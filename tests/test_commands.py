@@ -206,3 +206,7 @@ def shortened(line):
         name in line for name in ("dqn", "ppo", "reinforce", "pong", "Bicycle", "MountainCar")
     )
     return ["--steps", "1200", "--set", "eval.episodes=1"] if slow else []
+
+
+def test_training_without_a_maze_does_not_wait_for_scipys_sparse_matrices():
+    assert python("import sys, drl.api; print('scipy.sparse' in sys.modules)").stdout == "False\n"

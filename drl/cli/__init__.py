@@ -1,9 +1,12 @@
 """The `drl` command. Heavy imports wait until a command runs."""
 
 import errno
+import gc
 import io
+import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,6 +20,7 @@ from drl.runtime.stop_signals import exit_on_stop_signals
 from drl.runtime.streams import forgiving_output
 
 _STORAGE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+_NEED_PYTORCH = ("train", "resume", "eval", "watch", "export", "show")
 
 app = typer.Typer(
     help="Train, evaluate and inspect reinforcement learning agents, from small mazes to Atari.",
@@ -44,8 +48,23 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     exit_on_stop_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a letter that its encoding lacks is no error
         sys.stdout.reconfigure(errors="backslashreplace")
+    words = sys.argv[1:] if arguments is None else arguments
+    if len(words) > 1 and words[0] in _NEED_PYTORCH and not {"-h", "--help"} & set(words) and "torch" not in sys.modules:
+        _import_pytorch()
     with forgiving_output(), spelling(flags=True):
         _run(arguments)
+
+
+def _import_pytorch() -> None:
+    """Its many objects are never garbage, so the collector is kept from walking them: now, later and at exit."""
+    gc.disable()
+    try:
+        import_module("drl.api")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)  # as within a command
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run(arguments: Sequence[str] | None) -> NoReturn:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import scipy  # it imports scipy.sparse at its first use, which most runs never reach
 from numpy.typing import ArrayLike
-from scipy import sparse
-from scipy.sparse import csgraph
 
 from drl.core.errors import UserError
 from drl.core.records import Array
@@ -28,7 +27,7 @@ class FiniteMDP:
         start: The probability of starting in each state, in shape [state].
     """
 
-    transitions: sparse.csr_array
+    transitions: "scipy.sparse.csr_array"
     rewards: Array
     legal: Array
     terminal: Array
@@ -59,7 +58,7 @@ class FiniteMDP:
         kept = legal.ravel()[rows] & (probabilities != 0)
         rows, next_states, probabilities = rows[kept], next_states[kept], probabilities[kept]
         columns = np.where(np.append(terminal, True)[next_states], states, next_states)
-        transitions = sparse.csr_array((probabilities, (rows, columns)), shape=(legal.size, states + 1))
+        transitions = scipy.sparse.csr_array((probabilities, (rows, columns)), shape=(legal.size, states + 1))
 
         totals = transitions.sum(axis=1)
         wrong = legal.ravel() & ~(np.abs(totals - 1) < _ROUNDING)
@@ -77,7 +76,7 @@ class FiniteMDP:
     @classmethod
     def from_arrays(
         cls,
-        transitions: ArrayLike | sparse.sparray,
+        transitions: "ArrayLike | scipy.sparse.sparray",
         rewards: ArrayLike,
         *,
         legal: ArrayLike | None = None,
@@ -94,7 +93,7 @@ class FiniteMDP:
             start: A state, or a probability for each state.
         """
         reward_table = np.asarray(rewards, float)
-        table: Any = transitions if sparse.issparse(transitions) else np.asarray(transitions, float)
+        table: Any = transitions if scipy.sparse.issparse(transitions) else np.asarray(transitions, float)
         states, actions = reward_table.shape if reward_table.ndim == 2 else (0, 0)
         legal_table = np.ones((states, actions), bool) if legal is None else np.asarray(legal, bool)
         if table.shape not in ((states, actions, states), (states * actions, states)) or not states * actions:
@@ -111,7 +110,7 @@ class FiniteMDP:
         ends = listed if listed.dtype == bool else np.isin(np.arange(states), listed)
         if ends.shape != (states,) or (listed.dtype != bool and ends.sum() != len(listed)):
             raise UserError(f"terminal must list different states below {states}, or have a boolean for each state.")
-        entries = sparse.coo_array(table.reshape(states * actions, states))
+        entries = scipy.sparse.coo_array(table.reshape(states * actions, states))
         leaves = np.isin(np.arange(states * actions), entries.row[entries.col != entries.row // actions])
         ends = ends | ~(legal_table & (leaves.reshape(states, actions) | (reward_table != 0))).any(axis=1)
         return cls.from_outcomes(
@@ -168,9 +167,9 @@ def reachable(tails: Array, heads: Array, origins: Array) -> Array:
     root = len(origins)
     (firsts,) = origins.nonzero()
     edges = np.append(tails, np.full(len(firsts), root)), np.append(heads, firsts)
-    graph = sparse.csr_array((np.ones(len(edges[0])), edges), shape=(root + 1, root + 1))
+    graph = scipy.sparse.csr_array((np.ones(len(edges[0])), edges), shape=(root + 1, root + 1))
     found = np.zeros(root + 1, bool)
-    found[csgraph.breadth_first_order(graph, root, return_predecessors=False)] = True
+    found[scipy.sparse.csgraph.breadth_first_order(graph, root, return_predecessors=False)] = True
     return found[:root]
 
 

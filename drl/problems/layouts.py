@@ -5,8 +5,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse import csgraph
+import scipy  # it imports scipy.sparse at its first use, which most runs never reach
 
 from drl.core.errors import UserError
 from drl.core.records import Array
@@ -94,7 +93,9 @@ def generate_layout(size: int, seed: int) -> Array:
     rooms = np.arange(side * side, dtype=np.int32).reshape(side, side)
     pairs = np.append(rooms[:, :-1], rooms[:-1]), np.append(rooms[:, 1:], rooms[1:])
     weights = 1 + np.random.default_rng(seed).random(len(pairs[0]))
-    first, second = csgraph.minimum_spanning_tree(sparse.csr_array((weights, pairs), shape=(rooms.size,) * 2)).nonzero()
+    first, second = scipy.sparse.csgraph.minimum_spanning_tree(
+        scipy.sparse.csr_array((weights, pairs), shape=(rooms.size,) * 2)
+    ).nonzero()
     cells = np.full((size, size), WALL, np.uint8)
     cells[::2, ::2] = FREE
     cells[first // side + second // side, first % side + second % side] = FREE

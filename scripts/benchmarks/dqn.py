@@ -39,7 +39,7 @@ WORKS = {
     "dqn-pong": Work(PONG, 16, 32, 4, {"cpu": (4000, 2400), "cuda": (120_000, 6000)}),
     "dqn-pong-64": Work(PONG, 64, 128, 16, {"cuda": (300_000, 0)}),
     "dqn-cartpole": Work("CartPole-v1", 8, 64, 4, {"cpu": (40_000, 16_000)}, speeds.SB3_AND_SBX),
-    "dqn-large-maze": Work("benchmarks.own_envs:LargeMaze-v0", 8, 64, 4, {"cpu": (6000, 2000)}),
+    "dqn-large-maze": Work("benchmarks.own_envs:LargeMaze-v0", 8, 64, 4, {"cpu": (2000, 600)}),
     "qr-dqn-acrobot": Work("Acrobot-v1", 8, 64, 4, {"cpu": (20_000, 8000)}, speeds.CONTRIB, "qr-dqn"),
     "qr-dqn-seaquest": Work("SeaquestNoFrameskip-v4", 16, 32, 4, {"cpu": (1600, 1200)}, speeds.CONTRIB, "qr-dqn"),
 }

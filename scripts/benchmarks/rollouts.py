@@ -42,7 +42,7 @@ WORKS["ppo-cartpole-128"] = replace(WORKS["ppo-cartpole"], num_envs=128, rollout
 WORKS["ppo-lander"] = replace(WORKS["ppo-cartpole"], env="LunarLander-v3", rollouts={"cpu": (10, 5)})
 WORKS["ppo-minigrid"] = replace(WORKS["ppo-lander"], env="benchmarks.minigrid_env:DoorKey-v0")
 WORKS["ppo-inventory"] = replace(WORKS["ppo-lander"], env="benchmarks.own_envs:Inventory-v0")
-WORKS["ppo-large-maze"] = replace(WORKS["ppo-lander"], env="benchmarks.own_envs:LargeMaze-v0", rollouts={"cpu": (4, 1)})
+WORKS["ppo-large-maze"] = Work("ppo", "benchmarks.own_envs:LargeMaze-v0", 8, 128, 4, 4, {"cpu": (10, 3)})
 WORKS["ppo-walker"] = replace(WORKS["ppo-cartpole"], env="Walker2d-v5", rollouts={"cpu": (10, 5)})
 
 
