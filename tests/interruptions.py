@@ -5,6 +5,7 @@
 The tests run a few of these.
 """
 
+import math
 import random
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from pathlib import Path
 from support import assert_same_state, curve, small
 
 import drl
+from drl.runtime.stop_signals import STOP_SIGNALS
 
 # Frequent saves and evaluations, so that many kills land in one.
 OFTEN = {"checkpoint.every_steps": 150, "eval.every_steps": 400, "log.every_steps": 50, "eval.episodes": 2}
@@ -50,7 +52,7 @@ def interrupt(case, kills, folder, rng):
 
     landed = Counter()
     for _ in range(kills):
-        number = rng.choice([signal.SIGKILL, signal.SIGTERM])
+        number = rng.choice([signal.SIGKILL, rng.choice(STOP_SIGNALS)])
         with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
             said = process.stderr.readline()  # it has imported everything, and is about to touch its folder
             time.sleep(rng.uniform(0, 1.5 * seconds / kills + (3 if recipe == "a3c" else 0)))
@@ -78,7 +80,7 @@ def main(wanted):
     total, rng = Counter(), random.Random(0)
     for case in cycle(CASES):
         with tempfile.TemporaryDirectory() as folder:
-            total += (landed := interrupt(case, 10, folder, rng))
+            total += (landed := interrupt(case, math.ceil(wanted / len(CASES)), folder, rng))
         print(f"{case[0]} on {case[1]}: whole after {dict(landed)}", flush=True)
         if total.total() >= wanted:
             return print(f"All whole after {dict(total)}")

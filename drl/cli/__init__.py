@@ -49,7 +49,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a letter that its encoding lacks is no error
         sys.stdout.reconfigure(errors="backslashreplace")
     words = sys.argv[1:] if arguments is None else arguments
-    if len(words) > 1 and words[0] in _NEED_PYTORCH and not {"-h", "--help"} & set(words) and "torch" not in sys.modules:
+    if (
+        len(words) > 1
+        and words[0] in _NEED_PYTORCH
+        and not {"-h", "--help"} & set(words)
+        and "torch" not in sys.modules
+    ):
         _import_pytorch()
     with forgiving_output(), spelling(flags=True):
         _run(arguments)
