@@ -68,7 +68,8 @@ class Evaluation:
         protocol = f" ({self.protocol} protocol{self.variant and ', '}{self.variant})" if self.protocol else ""
         capped = f", {self.capped} cut at the step limit" if self.capped else ""
         score = f"{format_number(self.mean)} ± {format_number(self.std)}"
-        return f"{score} over {len(self.returns)} episodes of {self.env}{protocol}{capped}"
+        episodes = "1 episode" if len(self.returns) == 1 else f"{len(self.returns)} episodes"
+        return f"{score} over {episodes} of {self.env}{protocol}{capped}"
 
 
 def evaluation_settings(policy: Policy | None, **changes: Any) -> Eval:
