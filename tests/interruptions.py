@@ -44,6 +44,8 @@ def interrupt(case, kills, folder, rng):
     """Returns how many times each signal stopped the run, which may finish before it has had `kills` of them."""
     recipe, env, steps, settings = case
     settings = ({} if recipe in ("sarsa", "monte-carlo") else small(recipe)) | OFTEN | settings
+    if env in ("drl/RobotMaze-v0", "Taxi-v4"):  # numbered states get a linear network
+        del settings["model.hidden"]
     whole, split = Path(folder, "whole"), Path(folder, "split")
     options = {"steps": steps, "device": "cpu", "set": settings, "quiet": True}
     seconds = drl.train(recipe, env, out=whole, **options).seconds
