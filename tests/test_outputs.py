@@ -79,7 +79,7 @@ def test_commands_print_through_an_encoding_that_lacks_their_letters(command):
     assert "Q(lambda)" in command("list")
     Path("迷路.txt").write_text("S.G")
     assert r"on \u8ff7\u8def.txt" in command("train sarsa --env 迷路.txt --steps 100 --out λ")
-    assert r"episodes of \u8ff7\u8def.txt" in command("eval λ --episodes 1")
+    assert r"over 1 episode of \u8ff7\u8def.txt" in command("eval λ --episodes 1")
 
 
 @contextmanager
