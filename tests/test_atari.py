@@ -141,7 +141,7 @@ def test_a_policy_that_never_fires_is_capped_and_counted():
     policy.network.head.bias.data[0] = 1e6
     result = drl.evaluate(policy, episodes=3, epsilon=0)
     assert (result.returns, result.lengths, result.capped) == ([0] * 3, [50] * 3, 3)
-    assert "sticky protocol" in str(result)
+    assert str(result).endswith("(sticky protocol); 3 reached the step limit")
 
 
 @pytest.mark.parametrize("game", ["combat", "joust", "warlords", "maze_craze", "ALE/Combat-v5", "nonesuch"])

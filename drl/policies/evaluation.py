@@ -66,7 +66,7 @@ class Evaluation:
 
     def __str__(self) -> str:
         protocol = f" ({self.protocol} protocol{self.variant and ', '}{self.variant})" if self.protocol else ""
-        capped = f", {self.capped} cut at the step limit" if self.capped else ""
+        capped = f"; {self.capped} reached the step limit" if self.capped else ""
         score = f"{format_number(self.mean)} ± {format_number(self.std)}"
         episodes = "1 episode" if len(self.returns) == 1 else f"{len(self.returns)} episodes"
         return f"{score} over {episodes} of {self.env}{protocol}{capped}"
