@@ -16,6 +16,7 @@ from benchmarks.speeds import PONG
 
 WARMUP_STEPS = 1000
 CAPACITY = 100_000  # Stable-Baselines3 would need 56 GB for a million
+WITHOUT_EXTRAS = {"dqn.double": False, "dqn.n_step": 1, "model.layer_norm": False}  # the peers' DQN has none of these
 _HIDDEN = [128, 128]
 
 
@@ -55,8 +56,8 @@ def drl_speed(work: Work, device: str) -> float:
         "dqn.warmup_steps": WARMUP_STEPS,
         "replay.capacity": CAPACITY,
     }
-    if work.peers:  # they have none of these. On Atari they are off already.
-        settings |= {"dqn.double": False, "dqn.n_step": 1, "model.layer_norm": False}
+    if work.peers:
+        settings |= WITHOUT_EXTRAS
         settings |= {} if speeds.is_atari(work.env) else {"network": "mlp", "model.hidden": _HIDDEN}
     if work.peers == speeds.CONTRIB:
         settings["dqn.quantiles"] = _quantiles(work)

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from benchmarks.dqn import WITHOUT_EXTRAS
 from benchmarks.processes import in_new_process
 
 _SIDE, _BAYS, _EPISODE_STEPS = 48, 8, 10
@@ -48,6 +49,7 @@ def _drl_speed(recipe: str) -> float:
     untimed, timed = _STEPS[recipe]
     seconds: dict[int, float] = {}
     settings = {"eval.episodes": 0, "machine.threads": 1, "log.every_steps": _NUM_ENVS * 16}
+    settings |= WITHOUT_EXTRAS if recipe == "dqn" else {}
     with tempfile.TemporaryDirectory() as out:
         drl.train(
             recipe, Dock, steps=untimed + timed, out=out, device="cpu", set=settings, quiet=True,
@@ -58,7 +60,7 @@ def _drl_speed(recipe: str) -> float:
 
 
 def _peer_speed(recipe: str) -> float:
-    """With the rollouts, batches and updates of drl's recipe. Its DQN has no double Q, which saves it a pass."""
+    """With the rollouts, batches and updates of drl's recipe."""
     import stable_baselines3 as sb3
     import torch
     from stable_baselines3.common.env_util import make_vec_env
